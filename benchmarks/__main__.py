@@ -1,0 +1,50 @@
+"""Run suites of benchmarks, print each row, and save them for the docs."""
+
+import argparse
+import json
+import platform
+import warnings
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+
+from benchmarks import exact
+
+SUITES = {
+    suite.__name__: suite for suite in (exact.exact_step, exact.exact_memory, exact.conditional)
+}
+
+
+def describe_run(dtype: str) -> str:
+    libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "pyro-ppl", "gpytorch"))
+    processor = f"{platform.machine()} with {torch.backends.cpu.get_cpu_capability()}"
+    return f"{dtype}, {torch.get_num_threads()} threads, {processor}; {libraries}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; by default all")
+    parser.add_argument("--dtype", choices=["float64", "float32"], default="float64")
+    parser.add_argument("--save", type=Path, help="a JSON file in which to replace these suites")
+    options = parser.parse_args()
+    if unknown := set(options.suites) - set(SUITES):
+        parser.error(f"there is no suite {unknown.pop()!r}")
+    torch.set_default_dtype(getattr(torch, options.dtype))
+    warnings.simplefilter("ignore")  # the peers warn about jitter
+
+    for name in options.suites or SUITES:
+        print(f"\n{name} ({describe_run(options.dtype)})")
+        rows = []
+        for row in SUITES[name]():
+            print(row, flush=True)
+            values = {library: float(f"{value:.4g}") for library, value in row.values.items()}
+            rows.append({**vars(row), "values": values})
+        if options.save:
+            saved = json.loads(options.save.read_text()) if options.save.exists() else {}
+            saved[name] = {"run": describe_run(options.dtype), "rows": rows}
+            options.save.write_text(json.dumps(saved, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()
