@@ -3,7 +3,6 @@
 import argparse
 import json
 import platform
-import warnings
 from importlib.metadata import version
 from pathlib import Path
 
@@ -31,7 +30,6 @@ def main() -> None:
     if unknown := set(options.suites) - set(SUITES):
         parser.error(f"there is no suite {unknown.pop()!r}")
     torch.set_default_dtype(getattr(torch, options.dtype))
-    warnings.simplefilter("ignore")  # the peers warn about jitter
 
     for name in options.suites or SUITES:
         print(f"\n{name} ({describe_run(options.dtype)})")

@@ -26,7 +26,10 @@ def exact_step() -> Iterator[Row]:
         steps = max(1, 5 * 10**5 // size**2)
         for kernel in peers.GPYTORCH_KERNELS:
             for width in (1,) if kernel in ("Periodic", "Cosine") else (1, 8):
-                jobs = {name: training(name, kernel, size, width, steps) for name in peers.LIBRARIES}
+                jobs = {
+                    name: partial(training, name, kernel, size, width, steps)
+                    for name in peers.LIBRARIES
+                }
                 yield Row(f"{kernel}, N={size}, D={width}", race(jobs, steps), goal=3)
 
 
@@ -50,22 +53,25 @@ CONDITIONALS = {  # N, M, D, latent_shape
 }
 
 
+def conditioning(library: str, shape: str, variant: str) -> Job:
+    size, count, width, latent = CONDITIONALS[shape]
+    gp, X, Xnew = peers.PYRO_STYLE[library], *(peers.simulate(n, width)[0] for n in (size, count))
+    m, S = torch.randn(*latent, size), torch.randn(*latent, size, size).tril() / size
+    return partial(
+        torch.no_grad()(gp.util.conditional),
+        *(Xnew, X, peers.pyro_kernel(gp, "Matern52", width), m),
+        None if variant == "known f" else S,
+        whiten=variant == "whitened",
+        jitter=1e-6 if X.dtype == torch.float64 else 1e-3,
+    )
+
+
 def conditional() -> Iterator[Row]:
     rows = []
-    for name, (size, count, width, latent) in CONDITIONALS.items():
-        X, Xnew = peers.simulate(size, width)[0], peers.simulate(count, width)[0]
-        m, S = torch.randn(*latent, size), torch.randn(*latent, size, size).tril() / size
-        for variant, scale, whiten in [("known f", None, False), ("q(f)", S, False), ("whitened", S, True)]:
-            jobs = {
-                library: partial(
-                    torch.no_grad()(gp.util.conditional),
-                    *(Xnew, X, peers.pyro_kernel(gp, "Matern52", width), m, scale),
-                    whiten=whiten,
-                    jitter=1e-6 if X.dtype == torch.float64 else 1e-3,
-                )
-                for library, gp in peers.PYRO_STYLE.items()
-            }
-            rows.append(Row(f"{name} (N={size}, M={count}), {variant}", race(jobs), goal=1))
+    for shape, (size, count, width, _) in CONDITIONALS.items():
+        for variant in ("known f", "q(f)", "whitened"):
+            jobs = {name: partial(conditioning, name, shape, variant) for name in peers.PYRO_STYLE}
+            rows.append(Row(f"{shape} (N={size}, M={count}, D={width}), {variant}", race(jobs), 1))
             yield rows[-1]
     means = {name: statistics.geometric_mean(row.values[name] for row in rows) for name in jobs}
     yield Row("geometric mean", means, goal=2)

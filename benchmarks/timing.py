@@ -1,18 +1,29 @@
-"""Fair timing and peak memory, and the rows that report them."""
+"""Fair timing and peak memory, and the rows that report them.
+
+Each job runs in a process of its own. In a shared one, the state that one library leaves in the
+memory allocator changes the next one's time by a third or more.
+"""
 
 import multiprocessing
 import resource
 import statistics
 import sys
 import time
+import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 Job = Callable[[], Any]
+Maker = Callable[[], Job]  # builds a job inside the worker, so it must be picklable
+
+_PROCESSES = multiprocessing.get_context("forkserver")
+_PROCESSES.set_forkserver_preload(["benchmarks.peers", "torch._dynamo"])
+_job: Job
 
 
 @dataclass
@@ -35,43 +46,52 @@ class Row:
         return f"{self.case:<48} {self.ratio:6.2f}x  {values} {self.unit}{verdict}"
 
 
-def seconds(job: Job, repeats: int = 1) -> float:
-    start = time.perf_counter()
-    for _ in range(repeats):
-        job()
-    return (time.perf_counter() - start) / repeats
-
-
-def race(jobs: dict[str, Job], steps: int = 1) -> dict[str, float]:
-    """Median milliseconds per step. The jobs take turns, so that drift touches all alike."""
-    first = {name: seconds(job) for name, job in jobs.items()}
-    if max(first.values()) < 1:
-        first = {name: seconds(job) for name, job in jobs.items()}
-    rounds = 7 if max(first.values()) < 0.3 else 3
-    times: dict[str, list[float]] = {name: [] for name in jobs}
-    for _ in range(rounds):
-        for name, job in jobs.items():
-            times[name].append(seconds(job, max(1, int(0.03 / first[name]))))
-    return {name: 1e3 * statistics.median(values) / steps for name, values in times.items()}
-
-
-def _peak_megabytes() -> float:
-    if sys.platform == "linux":  # where getrusage would report the parent's peak
-        with open("/proc/self/status") as status:
-            return next(int(line.split()[1]) for line in status if "VmHWM" in line) / 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-
-
-def _added_megabytes(dtype: torch.dtype, make: Callable[[], Job], warm: Callable[[], Job]) -> float:
+def _prepare(dtype: torch.dtype, make: Maker) -> None:
+    global _job
     torch.set_default_dtype(dtype)
-    warm()()
+    torch.manual_seed(0)
+    warnings.simplefilter("ignore")  # the peers warn about jitter
+    _job = make()
+
+
+def _worker(make: Maker) -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, _PROCESSES, _prepare, (torch.get_default_dtype(), make))
+
+
+def _seconds() -> float:
+    """The mean time of the job over at least 50 ms."""
+    start, count = time.perf_counter(), 0
+    while (elapsed := time.perf_counter() - start) < 0.05:
+        _job()
+        count += 1
+    time.sleep(0.01)  # idle threads spin for a while, and would slow the next library
+    return elapsed / count
+
+
+def race(makers: dict[str, Maker], steps: int = 1) -> dict[str, float]:
+    """Median milliseconds per step, after a warm-up. Jobs take turns, so drift touches all."""
+    with ExitStack() as stack:
+        workers = {name: stack.enter_context(_worker(make)) for name, make in makers.items()}
+
+        def one_round() -> list[float]:
+            return [worker.submit(_seconds).result() for worker in workers.values()]
+
+        slowest = max(one_round())
+        rounds = [one_round() for _ in range(5 if slowest < 0.5 else 3 if slowest < 2 else 2)]
+    medians = map(statistics.median, zip(*rounds, strict=True))
+    return {name: 1e3 * median / steps for name, median in zip(makers, medians, strict=True)}
+
+
+def _added_megabytes(make: Maker) -> float:
+    _job()
     job = make()
-    before = _peak_megabytes()
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     job()
-    return _peak_megabytes() - before
+    added = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
+    return added / (2**20 if sys.platform == "darwin" else 2**10)
 
 
-def added_memory(make: Callable[[], Job], warm: Callable[[], Job]) -> float:
-    """Megabytes that a job adds to a new process's peak, after a small one has loaded the code."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_added_megabytes, torch.get_default_dtype(), make, warm).result()
+def added_memory(make: Maker, warm: Maker) -> float:
+    """Megabytes that a job adds to a process's peak, after a small one has loaded the code."""
+    with _worker(warm) as worker:
+        return worker.submit(_added_megabytes, make).result()

@@ -21,7 +21,7 @@ def as_tensor(value: Any, name: str) -> Tensor:
     "`value` as a tensor of real numbers. Masked entries of a NumPy array become NaN."
     if isinstance(value, Tensor) and not value.is_complex():
         return value
-    if np.ma.isMaskedArray(value):
+    if isinstance(value, np.ma.MaskedArray):
         value = value.astype(float).filled(np.nan)
     try:
         array = np.array(value, order="C")

@@ -29,6 +29,7 @@ from pyrogp.checks import (
 from .gram import batch_dims, dense, gram_of, variances_of
 from pyrogp.linalg import (
     add_to_diagonal,
+    cut,
     factorize,
     from_columns,
     row_blocks,
@@ -69,7 +70,7 @@ def _panels(S: Tensor) -> list[slice]:
     return panels if triangular else [slice(0, size)]
 
 # %% ../nbs/api/10_conditioning.ipynb #90691beb
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Conditional:
     "A Gaussian belief about a function at `X`, ready to predict elsewhere. It checks nothing."
 
@@ -108,7 +109,7 @@ class Conditional:
         if full_cov or len(blocks) == 1 or is_transformed():
             loc, cov = self._moments(Xnew, panels, full_cov)
         else:
-            parts = (Xnew.narrow(axis, b.start, b.stop - b.start) for b in blocks)
+            parts = (cut(Xnew, block, axis) for block in blocks)
             loc, cov = _join((self._moments(part, panels, False) for part in parts), blocks)
         return loc, cov.expand(*self.shape, *[count] * (2 if full_cov else 1))
 

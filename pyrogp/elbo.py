@@ -98,4 +98,4 @@ def _check_shapes(model_trace: Trace, guide_trace: Trace) -> None:
             if any(frame.vectorized for frame in site["cond_indep_stack"]):
                 with torch.no_grad():
                     log_prob = site["fn"].log_prob(site["value"], *site["args"], **site["kwargs"])
-                check_site_shape({**site, "log_prob": log_prob}, math.inf)  # type: ignore[arg-type, typeddict-item]
+                check_site_shape({**site, "log_prob": log_prob}, math.inf)  # type: ignore[arg-type]

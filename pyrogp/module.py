@@ -97,8 +97,13 @@ class _Scope(_Context):
         super().__init__()
         self.guests: list[PyroModule] = []
 
+    def __enter__(self) -> None:
+        self.active, self.used = self.active + 1, True
+
     def __exit__(self, *error: Any) -> None:
-        super().__exit__(*error)
+        self.active -= 1
+        if not self.active:
+            self.cache.clear()
         if self.guests and not self.active:
             store = pyro.get_param_store()
             for raw in (raw for guest in self.guests for raw in guest.parameters()):
@@ -143,6 +148,10 @@ class Module(PyroModule):
     def __init__(self) -> None:
         super().__init__()
         self._pyro_context = _Scope()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with self._pyro_context:
+            return nn.Module.__call__(self, *args, **kwargs)
 
     def _pyro_set_supermodule(self, name: str, context: _Context) -> None:
         _adopt(self, name, context)

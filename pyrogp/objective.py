@@ -8,11 +8,13 @@ __all__ = ['NotFiniteError', 'Objective']
 # %% ../nbs/api/21_objective.ipynb #93fc9281
 import math
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from typing import Any
 
 import pyro
 import torch
 from pyro.poutine.messenger import Messenger
+from pyro.poutine.runtime import am_i_wrapped
 from torch import Tensor, nn
 
 from .elbo import negative_elbo
@@ -21,13 +23,15 @@ from .elbo import negative_elbo
 class _Finder(Messenger):
     def __init__(self, add: Callable[[Iterable[Tensor]], None]) -> None:
         super().__init__()
-        self.add = add
+        self.add, self.sites = add, set[str]()
 
     def _process_message(self, msg: Any) -> None:
         pass
 
     def _postprocess_message(self, msg: Any) -> None:
-        if msg["type"] == "param" and (raw := getattr(msg["value"], "unconstrained", None)):
+        if msg["type"] == "sample":
+            self.sites.add(msg["name"])
+        elif msg["type"] == "param" and (raw := getattr(msg["value"], "unconstrained", None)):
             # `pyro.module` goes on using a network's own weights, whatever the store holds.
             own = [msg["args"][-1]] if isinstance(msg["args"][-1], nn.Parameter) else []
             self.add([raw(), *own] if "$$$" in msg["name"] else [raw()])
@@ -46,7 +50,8 @@ class Objective:
         loss_fn: Callable[..., Any] | None = None,  # by default, minus the mean-field ELBO
         retain_graph: bool | None = None,
     ) -> None:
-        self.model, self.guide = getattr(module, "model", None), getattr(module, "guide", module)
+        self.model: Any = getattr(module, "model", None)
+        self.guide = getattr(module, "guide", module)
         if not callable(self.model) or not callable(self.guide):
             raise ValueError(
                 f"Cannot train a {type(module).__name__}: pass a GP model, a guide, or any object "
@@ -56,7 +61,7 @@ class Objective:
         self.parameters: dict[Tensor, None] = {}  # an ordered set
         self.good: list[tuple[Tensor, Tensor]] | None = None
         self._own = module.parameters if isinstance(module, nn.Module) else tuple
-        self._finder = _Finder(self.add)
+        self._module, self._finder, self._direct = module, _Finder(self.add), None
         self.add(self._own())
 
     def add(self, tensors: Iterable[Tensor]) -> None:
@@ -67,18 +72,24 @@ class Objective:
 
     def loss(self, *args: Any) -> Any:
         "The loss at the present parameters."
+        if self._direct is not None:
+            return self._direct(*args)
+        first, alone, self._finder.sites = self.good is None, not am_i_wrapped(), set()
         with self._finder:
             if self.loss_fn is not None:
                 return self.loss_fn(self.model, self.guide, *args)
-            validate = self.good is None and pyro.infer.is_validation_enabled()
-            return negative_elbo(self.model, self.guide, *args, validate=validate)
+            validate = first and pyro.infer.is_validation_enabled()
+            loss = negative_elbo(self.model, self.guide, *args, validate=validate)
+        if first and alone and hasattr(self._module, "direct_loss"):
+            self._direct = self._module.direct_loss(self._finder.sites)
+        return loss
 
-    @torch.enable_grad()
     def evaluate(self, *args: Any) -> Tensor:
         "The loss, with its gradient left in each parameter's `grad`. Both are finite."
         for parameter in self.parameters:
             parameter.grad = None
-        loss = torch.as_tensor(self.loss(*args))
+        with nullcontext() if torch.is_grad_enabled() else torch.enable_grad():
+            loss = torch.as_tensor(self.loss(*args))
         if self.good is None:
             self.add(self._own())
         if not math.isfinite(value := loss.item()):
@@ -88,7 +99,7 @@ class Objective:
         gradients = (p.grad for p in self.parameters if p.grad is not None)
         if not math.isfinite(sum((g.sum() if g.dim() else g).item() for g in gradients)):
             raise NotFiniteError("The gradient of the loss holds NaN or inf.")
-        self.good = [(parameter, parameter.detach().clone()) for parameter in self.parameters]
+        self.good = [(parameter, parameter.data.clone()) for parameter in self.parameters]
         return loss.detach()
 
     def restore(self) -> None:

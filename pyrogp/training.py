@@ -9,7 +9,7 @@ __all__ = ['train']
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from itertools import repeat
+from itertools import count, repeat
 from typing import Any
 
 import pyro
@@ -22,17 +22,44 @@ from tqdm import tqdm
 from .linalg import NotCovarianceError
 from .objective import NotFiniteError, Objective
 
-# %% ../nbs/api/22_training.ipynb #dad6db63
-def _adam(parameters: list[Tensor]) -> Optimizer:
-    fused = all(p.is_contiguous() and p.is_floating_point() for p in parameters)
-    return torch.optim.Adam(parameters, lr=0.01, fused=fused or None)
+# %% ../nbs/api/22_training.ipynb #822d3d45
+class _Adam:
+    "Torch's fused Adam kernel at its defaults. `torch.optim.Adam` costs a small step a fifth more."
+
+    def __init__(self) -> None:
+        self.states: dict[int, tuple[Iterator[int], Tensor, Tensor]] = {}
+
+    def __call__(self, parameters: list[Tensor]) -> None:
+        groups: dict[Any, list[Any]] = {}
+        for p in parameters:
+            if id(p) not in self.states:
+                self.states[id(p)] = count(1), torch.zeros_like(p), torch.zeros_like(p)
+            steps, *moments = self.states[id(p)]
+            groups.setdefault((next(steps), p.device, p.dtype), []).append(
+                (p.data, p.grad, *moments)
+            )
+        for (step, device, _), group in groups.items():
+            counts = [torch.scalar_tensor(step, dtype=torch.float32, device=device)] * len(group)
+            values, gradients, means, squares = zip(*group, strict=True)
+            torch._fused_adam_(values, gradients, means, squares, [], counts, **_ADAM)
+
+# %% ../nbs/api/22_training.ipynb #c8e653ff
+_ADAM: Any = {
+    "lr": 0.01,
+    "beta1": 0.9,
+    "beta2": 0.999,
+    "eps": 1e-8,
+    "weight_decay": 0.0,
+    "amsgrad": False,
+    "maximize": False,
+}
 
 # %% ../nbs/api/22_training.ipynb #38c9fdf8
 class _Stepper:
     "Any kind of optimizer, kept up to date with the parameters that an objective finds."
 
     def __init__(self, optimizer: Any, objective: Objective) -> None:
-        self.optimizer, self.objective = _adam if optimizer is None else optimizer, objective
+        self.optimizer, self.objective = _Adam() if optimizer is None else optimizer, objective
         self.offered: set[Tensor] = set()
         if isinstance(optimizer, Optimizer):
             # What exists already and is not in the optimizer was left out on purpose.
@@ -45,7 +72,7 @@ class _Stepper:
     def step(self, args: Iterable[Any]) -> float:
         loss = self.objective.evaluate(*args)
         parameters = [p for p in self.objective.parameters if p.grad is not None]
-        if isinstance(self.optimizer, PyroOptim):
+        if isinstance(self.optimizer, PyroOptim | _Adam):
             self.optimizer(parameters)
         elif parameters:
             self._offer([p for p in self.objective.parameters if p not in self.offered])
@@ -103,8 +130,9 @@ def train(
         with tqdm(total=num_steps, delay=2, disable=False if in_notebook else None) as bar:
             for _ in range(num_steps):
                 losses.append(stepper.step(next(arguments)))
-                bar.set_postfix_str(f"loss={losses[-1]:.6g}", refresh=False)
-                bar.update()
+                if not bar.disable:
+                    bar.set_postfix_str(f"loss={losses[-1]:.6g}", refresh=False)
+                    bar.update()
     except BaseException as error:
         objective.restore()
         if objective.good is None or not (reason := _reason_to_stop(error)):

@@ -16,16 +16,16 @@ from typing import Any
 
 import pyro
 import torch
-from pyro.nn.module import PyroParam
+from pyro.nn.module import PyroParam, _PyroModuleMeta
 from pyro.poutine.runtime import _PYRO_STACK
 from pyro.poutine.trace_struct import Trace
 from torch import Tensor
 from torch.distributions import constraints
 
 from .group import Group
-from .prototype import Call, Plate, bounds_of, trace_prototype
+from .prototype import Call, Plate, trace_prototype
 from ..module import Module
-from ..supports import PointMass, bijection
+from ..supports import PointMass, bijection, tensors_in
 
 # %% ../../nbs/api/easyguide/03_guide.ipynb #17277102
 def _as_one_call(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -65,7 +65,7 @@ def _starting_estimate(site: Any) -> PyroParam:
     return PyroParam(free, constraints.real, free.dim() - len(fn.batch_shape))
 
 # %% ../../nbs/api/easyguide/03_guide.ipynb #74615b5c
-class _Meta(type(Module), ABCMeta):  # type: ignore[misc]
+class _Meta(_PyroModuleMeta, ABCMeta):
     pass
 
 # %% ../../nbs/api/easyguide/03_guide.ipynb #c104672f
@@ -99,7 +99,7 @@ class _Inspecting(Module, metaclass=_Meta):
     def _must_ask(self, site: Any) -> bool:
         "Whether a site's support may differ from the prototype's. Bounds can follow the arguments."
         has_arguments = self._call is not None and (self._call.args or self._call.kwargs)
-        return site["moves"] or bool(has_arguments and bounds_of(site["support"]))
+        return site["moves"] or bool(has_arguments and tensors_in(site["support"]))
 
     def _model_plate(self, name: str) -> tuple[Any, ...]:
         "The size, subsample size and subsample that the model gives a plate in this call."
@@ -132,7 +132,7 @@ class EasyGuide(_Inspecting):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.guide(*args, **kwargs)
 
-    def init(self, site: Any) -> Tensor:  # type: ignore[override]
+    def init(self, site: Any) -> Tensor:
         "A starting value for a site: a draw from its prior. Override it, or assign another."
         return site["fn"]()
 

@@ -83,7 +83,8 @@ class Group:
         with self.guide._inside(self.common_frames):
             if any(frame.size < 0 for frame in self.common_frames) and not fn.batch_shape:
                 fn = fn.expand(self.batch_shape)  # a plate with no size does not broadcast
-            u = pyro.sample(guide_name, fn, infer={**(infer or {}), "is_auxiliary": True})
+            settings: Any = {**(infer or {}), "is_auxiliary": True}
+            u = pyro.sample(guide_name, fn, infer=settings)
             deltas, values = self._unpack(u), {}
             for piece in self._pieces:
                 with self.guide._inside(piece.site["cond_indep_stack"]):

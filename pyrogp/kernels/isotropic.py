@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..gram import Gram, dense, given
+from ..gram import Gram, dense, given, pairwise
 from .distance import Radial, Slopes, decay, root
 from .kernel import Kernel, align
 
@@ -40,9 +40,9 @@ class Isotropy(Kernel):
 
     def _radial(self, formula: Radial, X: Tensor, Z: Tensor | None, *parameters: Tensor) -> Gram:
         X = self._slice_input(X)
-        Z = X if Z is None else self._slice_input(Z)
+        Z = None if Z is None else self._slice_input(Z)
         lengthscale = align(self.lengthscale, "lengthscale", X, per_column=True)
-        return formula.on(X, Z, lengthscale, *parameters)
+        return pairwise(formula, X, Z, lengthscale, *parameters)
 
     def _gram(self, X: Tensor, Z: Tensor | None) -> Gram:
         parameters = [self._aligned(name, X) for name in ("variance", *self._further)]
@@ -65,7 +65,7 @@ class Isotropy(Kernel):
 
 # %% ../../nbs/api/kernels/03_isotropic.ipynb #78476d19
 def _identity(r2: Tensor) -> tuple[Tensor, Slopes]:
-    return r2, lambda: [r2.new_ones(())]
+    return r2, lambda: [(1.0, r2.new_ones(()))]
 
 # %% ../../nbs/api/kernels/03_isotropic.ipynb #ade9e535
 class RBF(Isotropy):
@@ -74,7 +74,7 @@ class RBF(Isotropy):
     @staticmethod
     def _profile(r2: Tensor) -> tuple[Tensor, Slopes]:
         kappa = decay(r2, 0.5)
-        return kappa, lambda: [-0.5 * kappa]
+        return kappa, lambda: [(-1 / 2, kappa)]
 
 # %% ../../nbs/api/kernels/03_isotropic.ipynb #d8f06dd7
 class Exponential(Isotropy):
@@ -84,7 +84,7 @@ class Exponential(Isotropy):
     def _profile(r2: Tensor) -> tuple[Tensor, Slopes]:
         r = root(r2)
         kappa = decay(r)
-        return kappa, lambda: [(kappa / r).mul_(-0.5)]
+        return kappa, lambda: [(-1 / 2, kappa / r)]
 
 # %% ../../nbs/api/kernels/03_isotropic.ipynb #d1fe984e
 class Matern32(Isotropy):
@@ -96,7 +96,7 @@ class Matern32(Isotropy):
     def _profile(r2: Tensor) -> tuple[Tensor, Slopes]:
         r = root(r2)
         tail = decay(r, math.sqrt(3))
-        return tail.addcmul(r, tail, value=math.sqrt(3)), lambda: [-3 / 2 * tail]
+        return tail.addcmul(r, tail, value=math.sqrt(3)), lambda: [(-3 / 2, tail)]
 
 # %% ../../nbs/api/kernels/03_isotropic.ipynb #af575f1b
 class Matern52(Isotropy):
@@ -109,7 +109,7 @@ class Matern52(Isotropy):
         r = root(r2)
         tail = decay(r, math.sqrt(5))
         linear = tail.addcmul(r, tail, value=math.sqrt(5))  # (1 + s) exp(−s)
-        return linear.addcmul(r2, tail, value=5 / 3), lambda: [-5 / 6 * linear]
+        return linear.addcmul(r2, tail, value=5 / 3), lambda: [(-5 / 6, linear)]
 
 # %% ../../nbs/api/kernels/03_isotropic.ipynb #6d189c39
 class RationalQuadratic(Isotropy):
@@ -134,8 +134,8 @@ class RationalQuadratic(Isotropy):
         log = u.log1p()
         kappa = decay(log, alpha)
 
-        def slopes() -> list[Tensor]:
+        def slopes() -> list[tuple[float, Tensor]]:
             ratio = kappa / (1 + u)
-            return [-0.5 * ratio, (ratio * u).addcmul_(kappa, log, value=-1)]
+            return [(-1 / 2, ratio), (1, (ratio * u).addcmul_(kappa, log, value=-1))]
 
         return kappa, slopes

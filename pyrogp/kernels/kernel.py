@@ -29,7 +29,7 @@ def align(
     "`value` in the dtype of `X`, with shape (), (D,), (*batch, 1, 1) or (*batch, 1, D)."
     value = value if value.dtype == X.dtype else value.to(X.dtype)
     if value.numel() == 1:
-        return value.reshape(()) if value.dim() else value
+        return value if value.dim() == 0 else value.squeeze()
     batch, shape = X.shape[:-2], value.shape
     widths = (1, X.shape[-1]) if per_column else (1,)
     by_column = per_column and shape == X.shape[-1:]

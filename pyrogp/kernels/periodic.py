@@ -5,23 +5,42 @@
 # %% auto #0
 __all__ = ['Periodic', 'Cosine']
 
-# %% ../../nbs/api/kernels/04_periodic.ipynb #8cb1f07f
+# %% ../../nbs/api/kernels/04_periodic.ipynb #66743def
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..gram import Gram
+from ..gram import Gradients, Gram, Pullback, pairwise
 from .distance import Radial, Slopes, root
 from .isotropic import RBF, Isotropy
 from .kernel import Kernel, align
 
-# %% ../../nbs/api/kernels/04_periodic.ipynb #5505a3e8
-def _on_circle(X: Tensor, origin: Tensor, period: Tensor) -> Tensor:
-    angle = (X - origin).remainder(period) * (2 * math.pi / period)
-    return torch.cat([angle.cos(), angle.sin()], -1)
+# %% ../../nbs/api/kernels/04_periodic.ipynb #a3437d54
+def _rbf_on_circles(
+    X: Tensor, Z: Tensor, lengthscale: Tensor, variance: Tensor, period: Tensor
+) -> tuple[Tensor, Pullback]:
+    "The periodic kernel's formula. `lengthscale` has one value, or one for each cosine and sine."
+    points, sizes = torch.cat([X, Z], -2), [X.shape[-2], Z.shape[-2]]
+    frequency = torch.full_like(period, 2 * math.pi) / period
+    angle = points.remainder(period) * frequency
+    cos, sin = angle.cos(), angle.sin()
+    U, V = torch.cat([cos, sin], -1).split_with_sizes(sizes, -2)
+    matrix, pull_rbf = Radial(RBF._profile)(U, V, lengthscale, variance)
+
+    def pullback(G: Tensor, wanted: Sequence[bool]) -> Gradients:
+        turning = wanted[0] or wanted[1] or wanted[4]
+        to_U, to_V, *rest = pull_rbf(G, [turning, turning, *wanted[2:4]])
+        if to_U is None or to_V is None:
+            return [None, None, *rest, None]
+        to_cos, to_sin = torch.cat([to_U, to_V], -2).chunk(2, -1)
+        to_points = (cos * to_sin).addcmul_(sin, to_cos, value=-1).mul_(frequency)
+        to_period = (to_points * points).div_(period).neg_()  # for each point, to be summed
+        return [*to_points.split_with_sizes(sizes, -2), *rest, to_period]
+
+    return matrix, pullback
 
 # %% ../../nbs/api/kernels/04_periodic.ipynb #eff5a62b
 class Periodic(Kernel):
@@ -46,10 +65,9 @@ class Periodic(Kernel):
         lengthscale = align(self.lengthscale, "lengthscale", X, per_column=True)
         if lengthscale.dim() and lengthscale.shape[-1] > 1:
             lengthscale = torch.cat([lengthscale, lengthscale], -1)
-        origin = X.detach()[..., :1, :].sum(-2, keepdim=True)  # the first point, or zero if none
-        U = _on_circle(X, origin, period)
-        V = U if Z is None else _on_circle(self._slice_input(Z), origin, period)
-        return Radial(RBF._profile).on(U, V, lengthscale, self._aligned("variance", X))
+        origin = X.detach().narrow(-2, 0, 1) if X.shape[-2] else 0
+        X, Z = X - origin, None if Z is None else self._slice_input(Z) - origin
+        return pairwise(_rbf_on_circles, X, Z, lengthscale, self._aligned("variance", X), period)
 
 # %% ../../nbs/api/kernels/04_periodic.ipynb #547e12ca
 class Cosine(Isotropy):
@@ -60,7 +78,7 @@ class Cosine(Isotropy):
     @staticmethod
     def _profile(r2: Tensor) -> tuple[Tensor, Slopes]:
         r = root(r2)
-        return r.cos(), lambda: [r.sin().div_(r).mul_(-0.5)]
+        return r.cos(), lambda: [(-1 / 2, r.sin().div_(r))]
 
     def check(self, X: Tensor) -> None:
         if (width := self._slice_input(X).shape[-1]) > 1:

@@ -72,6 +72,7 @@ class GPModel(Parameterized):
 
     X: Tensor
     y: Tensor | None
+    _sites: tuple[str, ...] = ()  # the sample sites that `_loss` accounts for
 
     def __init__(
         self,
@@ -142,6 +143,19 @@ class GPModel(Parameterized):
         "The approximate posterior of the latent values."
         self.set_mode("guide")
         self._load_pyro_samples()
+
+    def direct_loss(self, sites: set[str]) -> Callable[[], Tensor] | None:
+        "Minus the ELBO without Pyro's tracing, if a trace that held these `sites` needs none."
+        # A subclass that writes its own model or guide may mean something else by them.
+        owner = next(cls for cls in type(self).__mro__ if "_loss" in vars(cls))
+        inherited = all(
+            getattr(getattr(self, name), "__func__", None) is getattr(owner, name)
+            for name in ("model", "guide")
+        )
+        return self._loss if inherited and sites == set(map(self._full_name, self._sites)) else None
+
+    def _loss(self) -> Tensor:
+        raise NotImplementedError
 
     def _belief(self) -> Conditional:
         "The posterior of the function, less its mean."

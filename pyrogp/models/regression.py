@@ -24,7 +24,7 @@ from .model import GPModel, mean_at
 class Marginal(TorchDistribution):
     "A distribution over all the targets at once, given by two functions."
 
-    arg_constraints: ClassVar[dict[str, Any]] = {}  # type: ignore[misc]
+    arg_constraints: ClassVar[dict[str, Any]] = {}
     support = constraints.real
     has_rsample = True
 
@@ -69,6 +69,8 @@ def align_noise(noise: Tensor, shape: tuple[int, ...]) -> Tensor:
 class Regression(GPModel):
     "The base class of models with Gaussian noise."
 
+    _sites = ("y",)
+
     def _define_noise(self, noise: Any) -> None:
         self._define("noise", noise, allow_zero=True)
         self.to(self.X)
@@ -106,6 +108,11 @@ class Regression(GPModel):
                 var = self._prior_variance() + self._noise(self._shape)
                 return self._add_mean(torch.zeros_like(var), self.X), var
             return pyro.sample(self._full_name("y"), self._marginal(), obs=self.y)
+
+    def _loss(self) -> Tensor:
+        log_density, _ = self._prior(self._noise(self._shape))
+        values = log_density(self._residual())
+        return -(values.sum() if values.dim() else values)
 
     def _marginal(self) -> Marginal:
         "The distribution of the targets, with every hyperparameter read now, within the model."

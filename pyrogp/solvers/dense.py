@@ -17,6 +17,7 @@ from ..checks import check_memory, has_nan, is_transformed
 from ..gram import Gram, Pullback, dense, differentiate_plainly, outer
 from pyrogp.linalg import (
     add_to_diagonal,
+    cut,
     factorize,
     from_columns,
     invert_in_place,
@@ -36,9 +37,8 @@ def noisy_factor(gram: Gram, noise: Tensor, jitter: float) -> Tensor:
 
 # %% ../../nbs/api/solvers/01_dense.ipynb #2efbf2b2
 def _from_factor(L: Tensor, z: Tensor) -> Tensor:
-    half_log_det = L.diagonal(0, -2, -1).log().sum(-1, keepdim=True)
-    constant = -0.5 * L.shape[-1] * math.log(2 * math.pi)
-    return torch.rsub((z * z).sum(-2), constant - half_log_det, alpha=0.5)
+    terms = L.diagonal(0, -2, -1).log().unsqueeze(-1).addcmul(z, z, value=0.5)
+    return -0.5 * L.shape[-1] * math.log(2 * math.pi) - terms.sum(-2)
 
 # %% ../../nbs/api/solvers/01_dense.ipynb #5f6518e4
 class _LogDensity(torch.autograd.Function):
@@ -59,7 +59,7 @@ class _LogDensity(torch.autograd.Function):
         return _from_factor(L, z)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         matrix, alpha, r, noise, *tensors = ctx.saved_tensors
         gram, wanted = ctx.gram.on(tensors), ctx.needs_input_grad[2:]
         if torch.is_grad_enabled() or ctx.holds is None:
@@ -70,31 +70,31 @@ class _LogDensity(torch.autograd.Function):
                     None,
                     *differentiate_plainly(plain, [r, noise, *tensors], wanted, upstream),
                 )
-        half = (0.5 * upstream).unsqueeze(-2)
-        weighted = alpha * half
-        to_r = -2 * weighted if wanted[0] else None
+        weights = upstream.unsqueeze(-2)
+        weighted = alpha * weights
+        to_r = -weighted if wanted[0] else None
         if not any(wanted[1:]):
             return None, None, to_r, *[None] * len(wanted[1:])
         if ctx.holds == "factor":  # a retained graph may come back for the inverse
             ctx.holds = None
             invert_in_place(matrix.data)
             ctx.holds = "inverse"
-        total, to_noise = half.sum(-1, keepdim=True), []
+        total, to_noise = weights.sum(-1, keepdim=True), []
 
         def G(rows: slice, columns: slice) -> Tensor:
-            block = weighted[..., rows, :] @ alpha[..., columns, :].mT
-            block.addcmul_(matrix[..., rows, columns], total, value=-1)
-            diagonal = block.diagonal(rows.start, -2, -1)
+            left, right = cut(weighted, rows, -2), cut(alpha, columns, -2).mT
+            block = left * right if alpha.shape[-1] == 1 else left @ right
+            block.addcmul_(cut(cut(matrix, rows, -2), columns, -1), total, value=-1)  # 2G
+            square = block[..., rows.start :] if rows.start else block
+            diagonal = square.mul_(0.5).diagonal(0, -2, -1)
             if ctx.level:
                 diagonal *= 1 + ctx.level  # jitter is part of the function
-            if rows.start:
-                block[..., : rows.start] *= 2
             to_noise.append(diagonal.clone())
             return block
 
         to_kernel = gram.pull(G, wanted[2:], ctx.kept, lower=True)
         diagonal = to_noise[0] if len(to_noise) == 1 else torch.cat(to_noise[::-1], -1)
-        return None, None, to_r, diagonal.sum_to_size(noise.shape), *to_kernel
+        return None, None, to_r, diagonal, *to_kernel
 
 # %% ../../nbs/api/solvers/01_dense.ipynb #977262a4
 def _plain_log_density(

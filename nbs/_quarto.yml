@@ -1,0 +1,40 @@
+project:
+  type: website
+  resources: ["katex/**"]
+
+format:
+  html:
+    theme: default
+    css: styles.css
+    toc: true
+    html-math-method: {method: katex, url: /katex/}
+    grid: {body-width: 900px}
+
+website:
+  search: true
+  page-navigation: true
+  navbar: {background: primary, search: true}
+  sidebar:
+    style: floating
+    collapse-level: 2
+    contents:
+      - index.ipynb
+      - section: Tutorials
+        contents: tutorials/*.ipynb
+      - section: Explanations
+        contents: explanations/*.ipynb
+      - section: Chapters
+        contents:
+          - auto: api/*.ipynb
+          - section: Kernels
+            contents: api/kernels/*.ipynb
+          - section: Models
+            contents: api/models/*.ipynb
+          - section: Guides
+            contents: api/easyguide/*.ipynb
+          - section: Solvers
+            contents: api/solvers/*.ipynb
+          - section: Compiled loops
+            contents: api/native/*.ipynb
+
+metadata-files: [nbdev.yml]

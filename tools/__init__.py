@@ -1,0 +1,1 @@
+"""Small programs that build the README and check the docs site."""
