@@ -39,7 +39,7 @@ endif
 
 docs: $(READY) $(QUARTO) nbs/katex
 	rm -rf _proc _docs
-	PYTHONPATH=$(CURDIR) $(WITH_QUARTO) $(RUN)/nbdev-docs --n-workers 0
+	$(WITH_QUARTO) $(RUN)/nbdev-docs --n-workers 0
 	$(RUN)/python -m tools.check_site _docs
 	@echo "Read it with: $(PYTHON) -m http.server --bind 127.0.0.1 --directory _docs"
 

@@ -8,7 +8,7 @@ format:
     css: styles.css
     toc: true
     html-math-method: {method: katex, url: /katex/}
-    grid: {body-width: 900px}
+    grid: {sidebar-width: 250px, body-width: 920px, margin-width: 180px}
 
 website:
   search: true

@@ -22,7 +22,7 @@ def as_tensor(value: Any, name: str) -> Tensor:
     if isinstance(value, Tensor) and not value.is_complex():
         return value
     if isinstance(value, np.ma.MaskedArray):
-        value = value.astype(float).filled(np.nan)
+        value = np.ma.filled(value.astype(float), np.nan)
     try:
         array = np.array(value, order="C")
     except ValueError as error:
