@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/api/00_index.ipynb #4decdf63
-from . import easyguide, kernels, models, parameterized, util
+# %% ../nbs/api/00_index.ipynb #e436151f
+from . import easyguide, kernels, likelihoods, models, parameterized, util
 from .conditioning import conditional
+from .fitting import fit
 from .parameterized import Parameterized
 from .training import train
 
@@ -16,7 +17,9 @@ __all__ = [
     "Parameterized",
     "conditional",
     "easyguide",
+    "fit",
     "kernels",
+    "likelihoods",
     "models",
     "parameterized",
     "train",

@@ -82,6 +82,7 @@ class Conditional:
     S: Tensor | None = None  # (..., N, N)
     whitened: bool = True  # whether S is
     mask: Tensor | None = None  # (*batch, N, 1): zero at the points that an output lacks
+    panels: list[slice] | None = None  # of S, once they are known
 
     def project(self, Xnew: Tensor) -> Tensor:
         "A = L⁻¹ K_f*."
@@ -100,7 +101,9 @@ class Conditional:
     def __call__(self, Xnew: Tensor, full_cov: bool = False) -> tuple[Tensor, Tensor]:
         "The means at `Xnew`, and the variances or with `full_cov` the covariances."
         axis, size = batch_dims(self.kernel, self.X), self.L.shape[-1]
-        count, panels = Xnew.shape[axis], [] if self.S is None else _panels(self.S)
+        if self.panels is None:
+            self.panels = [] if self.S is None else _panels(self.S)
+        count, panels = Xnew.shape[axis], self.panels
         matrices = (self.L if self.S is None else self.S).shape[:-2].numel()
         if full_cov:
             job = f"The covariance of {count:,} points"

@@ -9,7 +9,7 @@ __all__ = ['Gradients', 'Pullback', 'Formula', 'inner_products', 'Gram', 'given'
 # %% ../nbs/api/03_gram.ipynb #34f52a6f
 import inspect
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
@@ -116,10 +116,12 @@ class Gram:
         blocks = row_blocks(height, width * math.prod(batch) * (4 if lower else 2))
         return [(rows, slice(0, rows.stop if lower else width)) for rows in blocks]
 
-    def _parts(self, rows: slice, columns: slice) -> Iterator[Tensor]:
-        return (
-            _part(t, role, rows, columns) for t, role in zip(self.tensors, self.roles, strict=True)
-        )
+    def block(self, rows: slice, columns: slice) -> tuple[Tensor, Pullback]:
+        "One block of the matrix, and its pullback."
+        if rows.start == 0 and (rows.stop, columns.stop) == self.shape[-2:]:
+            return self.formula(*self.tensors)
+        pairs = zip(self.tensors, self.roles, strict=True)
+        return self.formula(*(_part(tensor, role, rows, columns) for tensor, role in pairs))
 
     def fill(self, *, lower: bool = False, kept: list[Pullback] | None = None) -> Tensor:
         "A new matrix with the entries, or those of the lower triangle. Not differentiable."
@@ -128,11 +130,10 @@ class Gram:
             kept = None
         matrix = None
         for rows, columns in blocks:
-            whole = len(blocks) == 1
-            block, pullback = self.formula(*(self.tensors if whole else self._parts(rows, columns)))
+            block, pullback = self.block(rows, columns)
             if kept is not None:
                 kept.append(pullback)
-            if whole:
+            if len(blocks) == 1:
                 return block
             matrix = block.new_empty(self.shape) if matrix is None else matrix
             matrix[..., rows, columns] = block
@@ -152,20 +153,30 @@ class Gram:
         totals: Gradients = [None] * len(wanted)
         for rows, columns in reversed(blocks):
             weights = G(rows, columns)
-            if not any(wanted):
-                continue
-            pullback = kept.pop() if kept else self.formula(*self._parts(rows, columns))[1]
-            for i, gradient in enumerate(pullback(weights, wanted)):
-                if gradient is None or not wanted[i]:
-                    continue
-                if len(blocks) == 1:
-                    totals[i] = gradient  # autograd sums it down to the tensor's shape
-                    continue
-                if (total := totals[i]) is None:
-                    totals[i] = total = torch.zeros_like(self.tensors[i])
-                part = _part(total, self.roles[i], rows, columns)
-                part += gradient.sum_to_size(part.shape)
+            if any(wanted):
+                pullback = kept.pop() if kept else self.block(rows, columns)[1]
+                self.accumulate(totals, pullback(weights, wanted), wanted, rows, columns)
         return totals
+
+    def accumulate(
+        self,
+        totals: Gradients,
+        gradients: Gradients,
+        wanted: Sequence[bool],
+        rows: slice,
+        columns: slice,
+    ) -> None:
+        "Add the gradients from one block to the totals."
+        for i, gradient in enumerate(gradients):
+            if gradient is None or not wanted[i]:
+                continue
+            if rows.stop - rows.start == self.shape[-2]:
+                totals[i] = gradient  # the only block; autograd sums it down to the tensor's shape
+                continue
+            if (total := totals[i]) is None:
+                totals[i] = total = torch.zeros_like(self.tensors[i])
+            part = _part(total, self.roles[i], rows, columns)
+            part += gradient.sum_to_size(part.shape)
 
 # %% ../nbs/api/03_gram.ipynb #3251d3f5
 def given(matrix: Tensor) -> Gram:
@@ -186,19 +197,21 @@ def outer(X: Tensor, Z: Tensor | None) -> Gram:
 
 # %% ../nbs/api/03_gram.ipynb #3b8cb28a
 def differentiate_plainly(
-    function: Callable[..., Tensor],  # the forward pass, in plain torch
-    inputs: Sequence[Tensor],
+    function: Callable[..., Any],  # the forward pass, in plain torch
+    inputs: Sequence[Tensor | None],
     wanted: Sequence[bool],
-    upstream: Tensor,
+    upstream: Any,
 ) -> Gradients:
     "The gradients of a backward pass, themselves differentiable."
     # Fresh views, so that a tensor that is passed twice gets each share once.
-    views = [tensor.view_as(tensor) for tensor in inputs]
+    views: Any = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
     targets = [view for view, want in zip(views, wanted, strict=True) if want]
+    outputs = function(*views)
+    if isinstance(outputs, tuple):  # of which some may not depend on the targets
+        pairs = [(out, up) for out, up in zip(outputs, upstream, strict=True) if out.requires_grad]
+        outputs, upstream = zip(*pairs, strict=True)
     found = iter(
-        torch.autograd.grad(
-            function(*views), targets, upstream, create_graph=True, allow_unused=True
-        )
+        torch.autograd.grad(outputs, targets, upstream, create_graph=True, allow_unused=True)
     )
     return [next(found) if want else None for want in wanted]
 
@@ -255,7 +268,7 @@ def called(kernel: Callable[..., Tensor], X: Tensor, Z: Tensor | None) -> Gram:
     "Call a kernel, and check the shape of its answer."
     matrix = kernel(X) if Z is None and _accepts(kernel, X) else kernel(X, X if Z is None else Z)
     shape = (len(X), len(X if Z is None else Z))
-    if matrix.shape != shape:
+    if matrix.shape != (*getattr(kernel, "latent_shape", ()), *shape):
         raise ValueError(
             f"The kernel returned shape {tuple(matrix.shape)} for {shape[0]} and {shape[1]} "
             f"points: it must return a matrix of shape {shape}."

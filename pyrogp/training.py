@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['train']
 
-# %% ../nbs/api/22_training.ipynb #d2532d92
-import sys
+# %% ../nbs/api/22_training.ipynb #81c6e969
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from itertools import count, repeat
@@ -17,10 +16,8 @@ import torch
 from pyro.optim import PyroOptim
 from torch import Tensor
 from torch.optim import Optimizer
-from tqdm import tqdm
 
-from .linalg import NotCovarianceError
-from .objective import NotFiniteError, Objective
+from .objective import Objective, numerical_cause, progress_bar
 
 # %% ../nbs/api/22_training.ipynb #822d3d45
 class _Adam:
@@ -109,6 +106,21 @@ def _endless(batches: Iterable[Any]) -> Iterator[Any]:
             )
         batches = remembered or batches
 
+# %% ../nbs/api/22_training.ipynb #796e7a1e
+def _arguments(module: Any, batches: Iterable[Any] | None, batch_size: int | None) -> Iterator[Any]:
+    if batch_size is None:
+        return repeat(()) if batches is None else _endless(batches)
+    if batches is not None or not hasattr(batch_size, "__index__") or batch_size < 1:
+        raise ValueError(
+            f"batch_size is {batch_size!r}: pass a positive whole number, and no batches."
+        )
+    if not hasattr(module, "minibatches"):
+        raise ValueError(
+            f"A {type(module).__name__} cannot draw minibatches: use VariationalSparseGP, "
+            "or for a guide pass batches."
+        )
+    return module.minibatches(batch_size)
+
 # %% ../nbs/api/22_training.ipynb #6cef45a0
 def train(
     gpmodule: Any,  # a GP model, a guide, or any object with a `model` and a `guide`
@@ -118,25 +130,29 @@ def train(
     num_steps: int = 1000,
     *,
     batches: Iterable[Any] | None = None,  # tuples of arguments for the model and the guide
+    batch_size: int | None = None,  # or, for a variational GP, minibatches of its own data
 ) -> list[float]:  # the loss before each step
     "Optimize the parameters of a model and its guide."
     if not hasattr(num_steps, "__index__") or num_steps < 0:
         raise ValueError(f"num_steps is {num_steps!r}: pass a whole number that is zero or more.")
     objective = Objective(gpmodule, loss_fn, retain_graph)
     stepper, losses = _Stepper(optimizer, objective), list[float]()
-    arguments = repeat(()) if batches is None else _endless(batches)
-    in_notebook = type(sys.stderr).__module__.startswith("ipykernel")
+    arguments = _arguments(gpmodule, batches, batch_size)
     try:
-        with tqdm(total=num_steps, delay=2, disable=False if in_notebook else None) as bar:
+        with progress_bar(num_steps) as show:
             for _ in range(num_steps):
                 losses.append(stepper.step(next(arguments)))
-                if not bar.disable:
-                    bar.set_postfix_str(f"loss={losses[-1]:.6g}", refresh=False)
-                    bar.update()
+                show(losses[-1])
     except BaseException as error:
         objective.restore()
-        if objective.good is None or not (reason := _reason_to_stop(error)):
+        cause, interrupted = numerical_cause(error), isinstance(error, KeyboardInterrupt)
+        if objective.good is None or not (cause or interrupted):
             raise
+        reason = (
+            f"{cause}. Check the data, or try a smaller learning rate."
+            if cause
+            else "It was interrupted."
+        )
         warnings.warn(
             f"Training stopped after {len(losses)} of {num_steps} steps, and kept the last "
             f"parameters that gave a finite loss. {reason}",
@@ -144,18 +160,5 @@ def train(
             stacklevel=2,
         )
     finally:
-        if hasattr(gpmodule, "set_mode"):
-            gpmodule.set_mode("guide")  # so that attributes read as their estimates
+        objective.finish()
     return losses
-
-# %% ../nbs/api/22_training.ipynb #8230e165
-def _reason_to_stop(error: BaseException) -> str | None:
-    "Why training cannot go on, if the cause is an interrupt or numbers that went wrong."
-    if isinstance(error, KeyboardInterrupt):
-        return "It was interrupted."
-    # Torch's distributions refuse a NaN parameter before it can reach the loss.
-    invalid = isinstance(error, ValueError) and "but found invalid values" in str(error)
-    if invalid or isinstance(error, NotFiniteError | NotCovarianceError):
-        cause = str(error).split(", but found invalid values")[0].rstrip(".")
-        return f"{cause}. Check the data, or try a smaller learning rate."
-    return None

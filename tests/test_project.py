@@ -13,12 +13,12 @@ import pytest
 ROOT = Path(__file__).parents[1]
 NOTEBOOKS = sorted(p for p in ROOT.glob("nbs/**/*.ipynb") if ".ipynb_checkpoints" not in p.parts)
 LAYERS = [
-    {"checks", "native", "linalg", "gram", "supports", "module", "parameterized"},
-    {"kernels"},
+    {"checks", "native", "linalg", "gram", "supports", "module", "parameterized", "implicit", "plan"},
+    {"kernels", "likelihoods"},
     {"solvers"},
-    {"conditioning"},
+    {"conditioning", "posterior"},
     {"models", "easyguide"},
-    {"elbo", "objective", "training"},
+    {"elbo", "objective", "training", "lbfgs", "fitting"},
     {"util", "__init__"},
 ]
 

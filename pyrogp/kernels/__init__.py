@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/kernels/00_index.ipynb #6c6327d5
+# %% ../../nbs/api/kernels/00_index.ipynb #18d9ea56
+from .dot_product import Coregionalize, DotProduct, Linear, Polynomial
 from pyrogp.kernels.isotropic import (
     RBF,
     Exponential,
@@ -16,18 +17,32 @@ from pyrogp.kernels.isotropic import (
 )
 from .kernel import Combination, Kernel, Product, Sum
 from .periodic import Cosine, Periodic
+from .static import Brownian, Constant, WhiteNoise
+from .transforming import Exponent, Separate, Transforming, VerticalScaling, Warping
 
 __all__ = [
     "RBF",
+    "Brownian",
     "Combination",
+    "Constant",
+    "Coregionalize",
     "Cosine",
+    "DotProduct",
+    "Exponent",
     "Exponential",
     "Isotropy",
     "Kernel",
+    "Linear",
     "Matern32",
     "Matern52",
     "Periodic",
+    "Polynomial",
     "Product",
     "RationalQuadratic",
+    "Separate",
     "Sum",
+    "Transforming",
+    "VerticalScaling",
+    "Warping",
+    "WhiteNoise",
 ]

@@ -39,8 +39,7 @@ class Isotropy(Kernel):
         raise NotImplementedError("A subclass of Isotropy must define forward(X, Z, diag).")
 
     def _radial(self, formula: Radial, X: Tensor, Z: Tensor | None, *parameters: Tensor) -> Gram:
-        X = self._slice_input(X)
-        Z = None if Z is None else self._slice_input(Z)
+        X, Z = self._slice_inputs(X, Z)
         lengthscale = align(self.lengthscale, "lengthscale", X, per_column=True)
         return pairwise(formula, X, Z, lengthscale, *parameters)
 

@@ -58,15 +58,16 @@ class Periodic(Kernel):
         self._define("variance", variance, allow_zero=True)
         self._define("lengthscale", lengthscale)
         self._define("period", period)
+        self._period_was_given = period is not None
 
     def _gram(self, X: Tensor, Z: Tensor | None) -> Gram:
-        X = self._slice_input(X)
+        X, Z = self._slice_inputs(X, Z)
         period = align(self.period, "period", X, per_column=True)
         lengthscale = align(self.lengthscale, "lengthscale", X, per_column=True)
         if lengthscale.dim() and lengthscale.shape[-1] > 1:
             lengthscale = torch.cat([lengthscale, lengthscale], -1)
         origin = X.detach().narrow(-2, 0, 1) if X.shape[-2] else 0
-        X, Z = X - origin, None if Z is None else self._slice_input(Z) - origin
+        X, Z = X - origin, None if Z is None else Z - origin
         return pairwise(_rbf_on_circles, X, Z, lengthscale, self._aligned("variance", X), period)
 
 # %% ../../nbs/api/kernels/04_periodic.ipynb #547e12ca

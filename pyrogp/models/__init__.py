@@ -5,8 +5,19 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/models/00_index.ipynb #981c8bac
+# %% ../../nbs/api/models/00_index.ipynb #37773303
+from .gplvm import GPLVM
 from .gpr import GPRegression
 from .model import GPModel
+from .sgpr import SparseGPRegression
+from .vgp import VariationalGP
+from .vsgp import VariationalSparseGP
 
-__all__ = ["GPModel", "GPRegression"]
+__all__ = [
+    "GPLVM",
+    "GPModel",
+    "GPRegression",
+    "SparseGPRegression",
+    "VariationalGP",
+    "VariationalSparseGP",
+]
