@@ -3,16 +3,24 @@
 import argparse
 import json
 import platform
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
 import torch
 
-from benchmarks import exact
+from benchmarks import exact, fitting, models
 
-SUITES = {
-    suite.__name__: suite for suite in (exact.exact_step, exact.exact_memory, exact.conditional)
-}
+SIMULATED = [
+    exact.exact_step,
+    exact.exact_memory,
+    exact.conditional,
+    models.sparse_step,
+    models.variational_step,
+    models.prediction,
+    models.nuts_gradient,
+]
+ON_DATA = [fitting.classification_fit]
 
 
 def describe_run(dtype: str) -> str:
@@ -23,18 +31,22 @@ def describe_run(dtype: str) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; by default all")
+    names = ", ".join(suite.__name__ for suite in SIMULATED + ON_DATA)
+    parser.add_argument("suites", nargs="*", help=f"any of {names}; by default all that can run")
+    parser.add_argument("--data", type=Path, help="a folder of the data sets that some suites need")
     parser.add_argument("--dtype", choices=["float64", "float32"], default="float64")
     parser.add_argument("--save", type=Path, help="a JSON file in which to replace these suites")
     options = parser.parse_args()
-    if unknown := set(options.suites) - set(SUITES):
-        parser.error(f"there is no suite {unknown.pop()!r}")
+    suites = {suite.__name__: suite for suite in SIMULATED}
+    suites |= {suite.__name__: partial(suite, options.data) for suite in ON_DATA if options.data}
+    if unknown := set(options.suites) - set(suites):
+        parser.error(f"there is no suite {unknown.pop()!r}, or it needs --data")
     torch.set_default_dtype(getattr(torch, options.dtype))
 
-    for name in options.suites or SUITES:
+    for name in options.suites or suites:
         print(f"\n{name} ({describe_run(options.dtype)})")
         rows = []
-        for row in SUITES[name]():
+        for row in suites[name]():
             print(row, flush=True)
             values = {library: float(f"{value:.4g}") for library, value in row.values.items()}
             rows.append({**vars(row), "values": values})

@@ -44,10 +44,14 @@ def gpytorch_kernel(name: str, width: int) -> kernels.Kernel:
 
 
 @contextmanager
-def cholesky_only() -> Iterator[None]:
-    """Keep GPyTorch exact: past 800 points it would switch to random approximations."""
-    settings = gpytorch.settings
-    with settings.max_cholesky_size(10**9), settings.fast_computations(False, False, False):
+def exactly(model: torch.nn.Module) -> Iterator[None]:
+    """Keep GPyTorch exact: past 800 points it would switch to random approximations.
+
+    Its sparse regression is exact already, and needs the fast settings to use its low rank.
+    """
+    settings, sparse = gpytorch.settings, isinstance(model.kernel, kernels.InducingPointKernel)
+    size = settings.max_cholesky_size(800 if sparse else 10**9)
+    with size, settings.fast_computations(sparse, sparse, sparse):
         yield
 
 
@@ -60,13 +64,46 @@ class ExactGP(gpytorch.models.ExactGP):
         return gpytorch.distributions.MultivariateNormal(X.new_zeros(len(X)), self.kernel(X))
 
 
-def adam(module: torch.nn.Module, loss: Callable[[], Tensor], steps: int) -> None:
+def adam(module: torch.nn.Module, loss: Callable[[], Tensor], steps: int) -> float:
     """The loop that GPyTorch's users write, with the optimizer that `train` defaults to."""
     optimizer = torch.optim.Adam(module.parameters(), lr=0.01)
-    with cholesky_only():
+    with exactly(module):
         for _ in range(steps):
             optimizer.zero_grad()
             value = loss()
             value.backward()
             optimizer.step()
-            value.item()
+            last = value.item()
+    return last
+
+
+def gpytorch_regression(X: Tensor, y: Tensor, name: str, Xu: Tensor | None = None) -> ExactGP:
+    """Exact regression, or with inducing inputs the same bound as VFE."""
+    model = ExactGP(X, y, gpytorch_kernel(name, X.shape[1]))
+    if Xu is not None:
+        model.kernel = kernels.InducingPointKernel(model.kernel, Xu.clone(), model.likelihood)
+    return model
+
+
+class VariationalGP(gpytorch.models.ApproximateGP):
+    def __init__(self, Xu: Tensor, name: str, *, whiten: bool, learn: bool) -> None:
+        variational = gpytorch.variational
+        strategy = variational.VariationalStrategy
+        strategy = strategy if whiten else variational.UnwhitenedVariationalStrategy
+        belief = variational.CholeskyVariationalDistribution(len(Xu))
+        super().__init__(strategy(self, Xu.clone(), belief, learn_inducing_locations=learn))
+        self.kernel = gpytorch_kernel(name, Xu.shape[1])
+        self.likelihood = Logistic()
+
+    forward = ExactGP.forward
+
+    def loss(self, X: Tensor, y: Tensor) -> Tensor:
+        """Minus the ELBO, summed over the data as pyrogp's is."""
+        return -len(y) * gpytorch.mlls.VariationalELBO(self.likelihood, self, len(y))(self(X), y)
+
+
+class Logistic(gpytorch.likelihoods._OneDimensionalLikelihood):
+    """The likelihood that Pyro calls Binary. GPyTorch's own uses the probit."""
+
+    def forward(self, f: Tensor) -> torch.distributions.Bernoulli:
+        return torch.distributions.Bernoulli(logits=f, validate_args=False)

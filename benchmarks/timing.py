@@ -95,3 +95,17 @@ def added_memory(make: Maker, warm: Maker) -> float:
     """Megabytes that a job adds to a process's peak, after a small one has loaded the code."""
     with _worker(warm) as worker:
         return worker.submit(_added_megabytes, make).result()
+
+
+def _timed(make: Maker) -> tuple[float, Any]:
+    _job()
+    torch.manual_seed(0)
+    job, start = make(), time.perf_counter()
+    result = job()
+    return time.perf_counter() - start, result
+
+
+def once(make: Maker, warm: Maker) -> tuple[float, Any]:
+    """The seconds that one long job takes, and its result, after another has loaded the code."""
+    with _worker(warm) as worker:
+        return worker.submit(_timed, make).result()

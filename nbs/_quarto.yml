@@ -28,6 +28,10 @@ website:
           - auto: api/*.ipynb
           - section: Kernels
             contents: api/kernels/*.ipynb
+          - section: Likelihoods
+            contents: api/likelihoods/*.ipynb
+          - section: Posteriors
+            contents: api/posterior/*.ipynb
           - section: Models
             contents: api/models/*.ipynb
           - section: Guides

@@ -86,17 +86,18 @@ class Conditional:
 
     def project(self, Xnew: Tensor) -> Tensor:
         "A = L⁻¹ K_f*."
-        cross = dense(gram_of(self.kernel, self.X, Xnew))
+        cross = dense(gram_of(self.kernel, self.X, Xnew.to(self.X.dtype)))
         return solve_lower(self.L, cross if self.mask is None else cross * self.mask)
 
     def _moments(self, Xnew: Tensor, panels: list[slice], full_cov: bool) -> tuple[Tensor, Tensor]:
+        dtype, Xnew = Xnew.dtype, Xnew.to(self.X.dtype)  # the belief may hold more digits
         A = self.project(Xnew)
         prior = dense(gram_of(self.kernel, Xnew)) if full_cov else variances_of(self.kernel, Xnew)
         cov = _unexplained(prior, A, full_cov)
         if self.S is not None:
             weights = A if self.whitened else solve_upper(self.L, A)
             cov = cov + _spread(self.S, weights, panels, full_cov)
-        return from_columns(A.mT @ self.v, (*self.shape, A.shape[-1])), cov
+        return from_columns(A.mT @ self.v, (*self.shape, A.shape[-1])).to(dtype), cov.to(dtype)
 
     def __call__(self, Xnew: Tensor, full_cov: bool = False) -> tuple[Tensor, Tensor]:
         "The means at `Xnew`, and the variances or with `full_cov` the covariances."

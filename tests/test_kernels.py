@@ -177,3 +177,40 @@ def test_batches_equal_separate_calls(name):
 def test_bad_input_is_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def warp(X):
+    return X.sin() + X
+
+
+OTHERS = {
+    "Constant": lambda k: k.Constant(2, torch.tensor([1.5])),
+    "WhiteNoise": lambda k: k.WhiteNoise(2, torch.tensor(0.3)),
+    "Linear": lambda k: k.Linear(2, torch.tensor(0.7)),
+    "Polynomial": lambda k: k.Polynomial(2, torch.tensor(0.7), torch.tensor(0.4), degree=3),
+    "Brownian": lambda k: k.Brownian(1, torch.tensor(2.0), active_dims=[1]),
+    "Coregionalize": lambda k: k.Coregionalize(2, components=torch.tensor([[1.0], [-0.5]])),
+    "Exponent": lambda k: k.Exponent(k.Linear(2, torch.tensor(0.1))),
+    "VerticalScaling": lambda k: k.VerticalScaling(k.RBF(2), lambda X: X.sum(1)),
+    "Warping": lambda k: k.Warping(k.RBF(2), warp, [2, 0, 1, 3]),
+}
+
+
+@pytest.mark.parametrize("size", [5, 400])
+@pytest.mark.parametrize("name", OTHERS)
+def test_the_other_kernels_agree_with_pyro(name, size):
+    X, Z = torch.randn(size, 2, requires_grad=True), torch.randn(size - 1, 2, requires_grad=True)
+    G, results = torch.randn(size, size), []
+    for library in (kernels, pyro.contrib.gp.kernels):
+        kernel = OTHERS[name](library)
+        values = kernel(X), kernel(X, Z), kernel(X, diag=True)
+        total = (values[0] * G).sum() + (values[1] * G[:, 1:]).sum() + values[2] @ G[0]
+        results.append(
+            (values, kernel.state_dict(), gradients(total, [X, Z, *kernel.parameters()]))
+        )
+    assert_close(*results)
+
+
+def test_a_negative_warping_coefficient_is_refused():
+    with pytest.raises(ValueError, match="gives no covariance"):
+        kernels.Warping(kernels.RBF(1), owarping_coef=[0, -1])

@@ -13,7 +13,17 @@ import pytest
 ROOT = Path(__file__).parents[1]
 NOTEBOOKS = sorted(p for p in ROOT.glob("nbs/**/*.ipynb") if ".ipynb_checkpoints" not in p.parts)
 LAYERS = [
-    {"checks", "native", "linalg", "gram", "supports", "module", "parameterized", "implicit", "plan"},
+    {
+        "checks",
+        "native",
+        "linalg",
+        "gram",
+        "supports",
+        "module",
+        "parameterized",
+        "implicit",
+        "plan",
+    },
     {"kernels", "likelihoods"},
     {"solvers"},
     {"conditioning", "posterior"},

@@ -20,6 +20,7 @@ from .kernel import Kernel, align
 class Isotropy(Kernel):
     "A kernel that depends only on the distance between points, measured in lengthscales."
 
+    _rooted = False  # whether the profile takes r, not r²
     _slope_at_zero: float | None = None
     _further: tuple[str, ...] = ()  # the names of the profile's own parameters
 
@@ -51,8 +52,12 @@ class Isotropy(Kernel):
         elif own._square_scaled_dist is not Isotropy._square_scaled_dist:
             r2 = self._square_scaled_dist(X, Z)
         else:
-            return self._radial(Radial(self._profile, self._slope_at_zero), X, Z, *parameters)
-        return given(parameters[0] * self._profile(r2, *parameters[1:])[0])
+            return self._radial(
+                Radial(self._profile, self._rooted, self._slope_at_zero), X, Z, *parameters
+            )
+        return given(
+            parameters[0] * self._profile(root(r2) if self._rooted else r2, *parameters[1:])[0]
+        )
 
     def _square_scaled_dist(self, X: Tensor, Z: Tensor | None = None) -> Tensor:
         "r², for the `forward` of a subclass."
@@ -79,9 +84,10 @@ class RBF(Isotropy):
 class Exponential(Isotropy):
     "The Matérn 1/2 or Ornstein–Uhlenbeck kernel, σ² exp(−r)."
 
+    _rooted = True
+
     @staticmethod
-    def _profile(r2: Tensor) -> tuple[Tensor, Slopes]:
-        r = root(r2)
+    def _profile(r: Tensor) -> tuple[Tensor, Slopes]:
         kappa = decay(r)
         return kappa, lambda: [(-1 / 2, kappa / r)]
 
@@ -89,11 +95,10 @@ class Exponential(Isotropy):
 class Matern32(Isotropy):
     "The Matérn 3/2 kernel, σ² (1 + √3 r) exp(−√3 r)."
 
-    _slope_at_zero = -3 / 2
+    _rooted, _slope_at_zero = True, -3 / 2
 
     @staticmethod
-    def _profile(r2: Tensor) -> tuple[Tensor, Slopes]:
-        r = root(r2)
+    def _profile(r: Tensor) -> tuple[Tensor, Slopes]:
         tail = decay(r, math.sqrt(3))
         return tail.addcmul(r, tail, value=math.sqrt(3)), lambda: [(-3 / 2, tail)]
 
@@ -101,14 +106,14 @@ class Matern32(Isotropy):
 class Matern52(Isotropy):
     "The Matérn 5/2 kernel, σ² (1 + √5 r + 5r²/3) exp(−√5 r)."
 
-    _slope_at_zero = -5 / 6
+    _rooted, _slope_at_zero = True, -5 / 6
 
     @staticmethod
-    def _profile(r2: Tensor) -> tuple[Tensor, Slopes]:
-        r = root(r2)
+    def _profile(r: Tensor) -> tuple[Tensor, Slopes]:
         tail = decay(r, math.sqrt(5))
-        linear = tail.addcmul(r, tail, value=math.sqrt(5))  # (1 + s) exp(−s)
-        return linear.addcmul(r2, tail, value=5 / 3), lambda: [(-5 / 6, linear)]
+        r_tail = r * tail
+        linear = tail.add(r_tail, alpha=math.sqrt(5))  # (1 + s) exp(−s)
+        return linear.addcmul(r, r_tail, value=5 / 3), lambda: [(-5 / 6, linear)]
 
 # %% ../../nbs/api/kernels/03_isotropic.ipynb #6d189c39
 class RationalQuadratic(Isotropy):

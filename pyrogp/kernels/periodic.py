@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..gram import Gradients, Gram, Pullback, pairwise
-from .distance import Radial, Slopes, root
+from .distance import Radial, Slopes
 from .isotropic import RBF, Isotropy
 from .kernel import Kernel, align
 
@@ -74,11 +74,10 @@ class Periodic(Kernel):
 class Cosine(Isotropy):
     "The kernel σ² cos r, whose functions are sine waves of period 2πℓ."
 
-    _slope_at_zero = -1 / 2
+    _rooted, _slope_at_zero = True, -1 / 2
 
     @staticmethod
-    def _profile(r2: Tensor) -> tuple[Tensor, Slopes]:
-        r = root(r2)
+    def _profile(r: Tensor) -> tuple[Tensor, Slopes]:
         return r.cos(), lambda: [(-1 / 2, r.sin().div_(r))]
 
     def check(self, X: Tensor) -> None:

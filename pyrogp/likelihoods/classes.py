@@ -15,6 +15,8 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
+from ..checks import is_transformed
+from ..kernels.distance import decay
 from .likelihood import Likelihood, check_whole_numbers
 from .quadrature import deviation, leading, sobol_normals
 
@@ -24,12 +26,31 @@ _WEIGHTS = np.array([0.003246343272134, 0.051517477033972, 0.195077912673858, 0.
 _SLOPES = np.array([1.365340806296348, 1.059523971016916, 0.830791313765644, 0.650732166639391,
                     0.508135425366489, 0.396313345166341, 0.308904252267995, 0.238212616409306])  # fmt: skip
 
+# %% ../../nbs/api/likelihoods/04_classes.ipynb #ca3d7a44
+def _softplus_parts(loc: Tensor, var: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    "The mean of the softplus, and its derivatives to the mean and the variance."
+    width = leading(2 / _SLOPES**2, loc).add(var, alpha=2).sqrt()  # √2 τ
+    z, weights = loc / width, leading(_WEIGHTS / 2, loc)
+    to_loc, density = ((-z).erfc() * weights).sum(0), decay(z * z) * (weights / math.sqrt(math.pi))
+    return (density * width).sum(0).addcmul(loc, to_loc), to_loc, (density / width).sum(0)
+
+# %% ../../nbs/api/likelihoods/04_classes.ipynb #f160cb7c
+class _MeanSoftplus(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, loc: Tensor, var: Tensor) -> Tensor:
+        value, *slopes = _softplus_parts(loc, var)
+        ctx.save_for_backward(loc, var, *slopes)
+        return value
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Any:
+        loc, var, *slopes = ctx.saved_tensors
+        slopes = _softplus_parts(loc, var)[1:] if torch.is_grad_enabled() else slopes  # type: ignore[assignment]
+        return upstream * slopes[0], upstream * slopes[1]
+
 # %% ../../nbs/api/likelihoods/04_classes.ipynb #75564547
 def _mean_softplus(loc: Tensor, var: Tensor) -> Tensor:
-    width = (2 * var + leading(2 / _SLOPES**2, loc)).sqrt()  # √2 τ
-    z = loc / width
-    terms = torch.addcmul(loc * (-z).erfc(), width, (-z * z).exp(), value=math.pi**-0.5)
-    return (terms * leading(_WEIGHTS / 2, loc)).sum(0)
+    return _softplus_parts(loc, var)[0] if is_transformed() else _MeanSoftplus.apply(loc, var)
 
 # %% ../../nbs/api/likelihoods/04_classes.ipynb #42c4143e
 class Binary(Likelihood):

@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['GPLVM']
 
-# %% ../../nbs/api/models/11_gplvm.ipynb #10396a84
-from collections.abc import Iterator
+# %% ../../nbs/api/models/11_gplvm.ipynb #9b784d9a
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -40,29 +40,42 @@ class GPLVM(Parameterized):
 
     def _rest(self) -> None:
         "Leave the base model at the centre of the belief about X."
-        del self.base_model.X
-        centre = self._estimate("X")
-        self.base_model.register_buffer("X", centre.detach(), persistent=False)  # type: ignore[union-attr]
+        self.base_model.set_data(self._estimate("X").detach(), self.base_model.y)  # type: ignore[union-attr]
 
     @contextmanager
-    def _drawn(self) -> Iterator[GPModel]:
+    def _at(self, X: Tensor) -> Iterator[GPModel]:
         base = self.base_model
+        resting, base._buffers["X"] = base.X, X
         try:
-            base._buffers["X"] = self.X
             yield base
         finally:
-            self._rest()
+            base._buffers["X"] = resting
 
     @pyro_method
     def model(self) -> None:
-        with self._as_model(), self._drawn() as base:
+        with self._as_model(), self._at(self.X) as base:
             base.model()
 
     @pyro_method
     def guide(self) -> None:
         self.set_mode("guide")
-        with self._drawn() as base:
+        with self._at(self.X) as base:
             base.guide()
+
+    def direct_loss(self, sites: set[str]) -> Callable[[], Tensor] | None:
+        "Minus the ELBO without Pyro's tracing, if X is the only site that the base model lacks."
+        base_loss = self.base_model.direct_loss(sites - {self._full_name("X")})
+        stock = type(self) is GPLVM and self._guides.get("X", [None])[0] is dist.Normal
+        prior = getattr(self._priors.get("X"), "base_dist", None)
+        if base_loss is None or not stock or not isinstance(prior, dist.Normal):
+            return None
+
+        def loss() -> Tensor:
+            q = dist.Normal(self.X_loc, self.X_scale, validate_args=False)
+            with self._at(q.rsample()):
+                return base_loss() + torch.distributions.kl_divergence(q, prior).sum()
+
+        return loss
 
     def forward(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         "The base model's prediction at new latent inputs, given the means of the others."

@@ -9,11 +9,12 @@ __all__ = ['GPRegression']
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from ..checks import check_memory
+from ..checks import check_memory, is_transformed
 from ..conditioning import Conditional
-from ..gram import batch_dims, gram_of
+from ..gram import batch_dims, gram_of, variances_of
 from ..linalg import solve_lower, to_columns
 from .regression import Draw, Regression, Score
 from ..solvers.dense import draw, leave_out, log_density, noisy_factor
@@ -49,6 +50,8 @@ class GPRegression(Regression):
 
     def _belief(self, values: dict[str, Tensor] | None = None) -> Conditional:
         X, residual, noise = self.X, self._residual(), self._noise()
+        if X.dtype == torch.float32 and self._needs_float64(noise):
+            X, residual, noise = X.double(), residual.double(), noise.double()
         gram = gram_of(self.kernel, X)
 
         def compute() -> Conditional:
@@ -59,3 +62,10 @@ class GPRegression(Regression):
             return Conditional(inputs, self.kernel, L, v, residual.shape[:-1], mask=seen.mask)
 
         return self._memory.recall(compute, self.kernel, [gram, X, residual, noise, self.jitter])
+
+    def _needs_float64(self, noise: Tensor) -> bool:
+        "Whether rounding K to float32 would rival the noise, for a kernel that can do better."
+        if is_transformed() or not getattr(self.kernel, "takes_batches", False):
+            return False
+        variances = variances_of(self.kernel, self.X)
+        return bool((variances * variances.shape[-1] ** 0.5 > 1e4 * noise).any())

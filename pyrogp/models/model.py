@@ -196,7 +196,7 @@ class _Trainable(_WithData):
         own = self._sites()
         return self._loss if inherited and own and sites == set(map(self._full_name, own)) else None
 
-    def _plan(self, dtype: torch.dtype) -> Plan:
+    def _plan(self) -> Plan:
         return Plan(scales=partial(step_scales, self), size=self._targets().numel())
 
     @contextmanager
@@ -210,7 +210,7 @@ class _Trainable(_WithData):
                     self.double()._try_out(self.mean_function)
                 except (RuntimeError, TypeError):
                     self.to(dtype)
-            yield self._plan(dtype)
+            yield self._plan()
         finally:
             self.to(dtype)._buffers.update(data)
 

@@ -107,8 +107,9 @@ class Regression(_Marginalized):
     def _observation(self) -> dict[str, Any]:
         return {"likelihood": known_noise(self._noise()), "noise": self._noise()}
 
-    def _plan(self, dtype: torch.dtype) -> Plan:
-        plan, floor = super()._plan(dtype), 1e-10 if dtype == torch.float64 else 1e-6
+    def _plan(self) -> Plan:
+        plan = super()._plan()
+        floor = 1e-10 if self.X.dtype == torch.float64 else 1e-6
 
         def penalty() -> Tensor:
             lowest = floor * variances_of(self.kernel, self.X).mean()

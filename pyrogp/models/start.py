@@ -5,9 +5,8 @@
 # %% auto #0
 __all__ = ['is_unset', 'take_period', 'leaves', 'start_kernel', 'starting_points', 'step_scales']
 
-# %% ../../nbs/api/models/03_start.ipynb #fea977be
+# %% ../../nbs/api/models/03_start.ipynb #3487c170
 import math
-from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -121,12 +120,21 @@ def start_kernel(kernel: Any, X: Tensor, y: Tensor, reach: float) -> None:
             _repeats(p),
         )
     )
-    series, ranks = y.reshape(-1, y.shape[-1])[0].clone(), Counter[Any]()
+    series = y.reshape(-1, y.shape[-1])[0].clone()
+    smooth = [
+        p
+        for p in parts
+        if not _repeats(p) and any(isinstance(k, kernels.Isotropy) for k in p.modules())
+    ]
     for i, term in enumerate(parts):
-        rank = ranks[tuple(term.active_dims)]
-        ranks[tuple(term.active_dims)] += not (_repeats(term) or isinstance(term, kernels.Constant))
-        _start_widths(term, X, series, 3 if _repeats(term) else reach * 0.2**rank)
-        _start_height(term, X, y.square().nanmean() if i == 0 else _spread(y) * 0.1 ** min(rank, 2))
+        rivals = [p for p in smooth if p.active_dims == term.active_dims]
+        rank = rivals.index(term) if term in rivals else min(len(rivals), 1)
+        shortest = min(
+            reach, 4 * len(series) ** (-1 / max(term.input_dim, 1))
+        )  # near the points' spacing
+        own_reach = reach * (shortest / reach) ** (rank / max(len(rivals) - 1, 2))
+        _start_widths(term, X, series, 3 if _repeats(term) else own_reach)
+        _start_height(term, X, y.square().nanmean() if i == 0 else _spread(y) * 0.03**rank)
 
 # %% ../../nbs/api/models/03_start.ipynb #7c839c0c
 def starting_points(

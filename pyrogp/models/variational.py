@@ -184,12 +184,13 @@ class _Sites(_Belief):
         self._memory.last = None
         with self._as_model():
             self._load_pyro_samples()
-            prior, name, unmarked = self._prior(), self._full_name(self._latent), dict[str, Any]()
+            prior, name = self._prior(), self._full_name(self._latent)
+            mark: Any = {"drawn_from_its_prior": True}
             with TraceMessenger() as watcher:
-                value = pyro.sample(name, prior, infer=unmarked)  # type: ignore[arg-type]
+                value = pyro.sample(name, prior, infer=mark)
             site = watcher.trace.nodes[name]
-            own = "averaged_by_its_model" in site["infer"] and not site["is_observed"]
-            unsupplied = site["infer"] is unmarked and not site["is_observed"]
+            marks = {} if site["is_observed"] else site["infer"]
+            own, unsupplied = "averaged_by_its_model" in marks, "drawn_from_its_prior" in marks
             q = self._q() if own or (unsupplied and self.y is None) else (value, None)
             loc, var, divergence = self._marginals(*q, rows)
             prior.known += [divergence] if own else []
@@ -266,8 +267,8 @@ class Variational(_Sites):
             self._set_q(change(L, m.unsqueeze(-1)).squeeze(-1), change(L, S))
         self.whiten = whiten
 
-    def _plan(self, dtype: torch.dtype) -> Plan:
-        plan, y = super()._plan(dtype), self._targets()
+    def _plan(self) -> Plan:
+        plan, y = super()._plan(), self._targets()
         shape = torch.Size((*self.latent_shape, y.shape[-1]))
         guess = (
             self.likelihood.guess(y)
@@ -316,7 +317,7 @@ class _Solver:
                 small = 1e-4 * variances_of(model.kernel, model.X).expand_as(mean)
                 self.sites = sites_for(expected, self.guess, small)[1] * self.informative
             tolerance = (
-                max(1e-7, 1e-10 * y.numel()) if y.dtype == torch.float64 else 1e-5 * y.numel()
+                max(1e-6, 1e-9 * y.numel()) if y.dtype == torch.float64 else 1e-5 * y.numel()
             )
             regress = partial(regress_whitened, blocks)
             self.sites, found, converged = optimize_sites(regress, expected, self.sites, tolerance)

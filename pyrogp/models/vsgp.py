@@ -85,10 +85,10 @@ class VariationalSparseGP(Variational):
         explained = torch.cat([(A * A).sum(-2) for _, A in projections], -1)
         return projections, (variances_of(self.kernel, self.X) - explained).clamp(min=0)
 
-    def _plan(self, dtype: torch.dtype) -> Plan:
+    def _plan(self) -> Plan:
         if self._given_rows is None and (rows := self.X.shape[self._axis]) < self._most_rows:
             raise ValueError(
                 f"The model holds {rows} rows but once held {self._most_rows}: set model.num_data "
                 "to say whether these are all the data or a minibatch."
             )
-        return super()._plan(dtype)
+        return super()._plan()

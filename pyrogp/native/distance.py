@@ -9,27 +9,34 @@ __all__ = ['square_distance', 'pull_back']
 import numpy as np
 from numba import njit
 
-# %% ../../nbs/api/native/02_distance.ipynb #a21a2a78
-@njit(cache=True)
-def _limit(like: np.ndarray) -> float:
-    return like.dtype.type(np.sqrt(np.finfo(like.dtype).max) / 1e3)
+# %% ../../nbs/api/native/02_distance.ipynb #ec1f8eb7
+@njit(cache=True, error_model="numpy")
+def _prepare(Z: np.ndarray, lengthscale: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
+    inverses = np.ones(Z.shape[1], Z.dtype) / lengthscale  # one lengthscale, or one for each column
+    return np.ascontiguousarray(Z.T), inverses, Z.dtype.type(np.sqrt(np.finfo(Z.dtype).max) / 1e3)
 
 # %% ../../nbs/api/native/02_distance.ipynb #6e3656f4
 _OPTIONS = {"cache": True, "nogil": True, "fastmath": {"contract", "reassoc", "nsz"}}
 
 # %% ../../nbs/api/native/02_distance.ipynb #5beccee7
 @njit(**_OPTIONS)  # type: ignore[call-overload]
-def square_distance(X: np.ndarray, Z: np.ndarray, lengthscale: np.ndarray, r2: np.ndarray) -> None:
-    "Fill `r2`, of shape (N, M). There is one lengthscale, or one for each column."
-    columns, limit = np.ascontiguousarray(Z.T), _limit(r2)
+def square_distance(
+    X: np.ndarray, Z: np.ndarray, lengthscale: np.ndarray, r2: np.ndarray, floor: float
+) -> None:
+    "Fill `r2`, of shape (N, M). With a positive `floor`, fill it with the root of at least that."
+    columns, inverses, limit = _prepare(Z, lengthscale)
+    lowest = r2.dtype.type(floor)
     for i in range(len(X)):
         row = r2[i]
         row[:] = 0
         for d in range(X.shape[1]):
-            x, z, inverse = X[i, d], columns[d], np.reciprocal(lengthscale[d % len(lengthscale)])
+            x, z, inverse = X[i, d], columns[d], inverses[d]
             for j in range(len(z)):
                 delta = min(abs(x - z[j]) * inverse, limit)
                 row[j] += delta * delta
+        if floor > 0:
+            for j in range(len(row)):
+                row[j] = np.sqrt(max(row[j], lowest))
 
 # %% ../../nbs/api/native/02_distance.ipynb #426827de
 @njit(**_OPTIONS)  # type: ignore[call-overload]
@@ -37,16 +44,12 @@ def pull_back(
     X: np.ndarray, Z: np.ndarray, lengthscale: np.ndarray, H: np.ndarray, to_inputs: bool
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     "Half the gradients to X, Z and the lengthscale. The first two are zero unless `to_inputs`."
-    columns, limit = np.ascontiguousarray(Z.T), _limit(H)
-    to_X, to_columns, to_scale = (
-        np.zeros_like(X),
-        np.zeros_like(columns),
-        np.zeros_like(lengthscale),
-    )
+    columns, inverses, limit = _prepare(Z, lengthscale)
+    to_X, to_columns, to_scale = np.zeros_like(X), np.zeros_like(columns), np.zeros_like(inverses)
     for i in range(len(X)):
         row = H[i]
         for d in range(X.shape[1]):
-            x, z, inverse = X[i, d], columns[d], np.reciprocal(lengthscale[d % len(lengthscale)])
+            x, z, inverse = X[i, d], columns[d], inverses[d]
             first = second = H.dtype.type(0)
             if to_inputs:
                 to_z = to_columns[d]
@@ -60,5 +63,5 @@ def pull_back(
                     delta = min(abs(x - z[j]) * inverse, limit)
                     second += row[j] * delta * delta
             to_X[i, d] = first * inverse
-            to_scale[d % len(lengthscale)] -= second * inverse
+            to_scale[d] -= second * inverse
     return to_X, np.ascontiguousarray(to_columns.T), to_scale

@@ -20,7 +20,7 @@ from ..gram import batch_dims
 from ..kernels import Constant, Kernel
 from ..kernels.kernel import terms
 from ..likelihoods import Gaussian, Likelihood
-from ..likelihoods.real import new_noise
+from ..likelihoods.real import is_per_point, new_noise
 from .functions import exact_functions, functions
 from .prediction import Component, Prediction, share_out
 from .revising import absorb, left_out_by_sites, left_out_exactly
@@ -48,7 +48,7 @@ class Snapshot:
 
     def functions(self, count: int, exact: bool) -> Callable[[Tensor], Tensor]:
         sampled = (exact_functions if exact or self.is_part else functions)(self.belief, count)
-        return lambda X: self.with_mean(sampled(X), X)
+        return lambda X: self.with_mean(sampled(X.to(self.belief.X)).to(X), X)
 
     def component(self, X: Tensor, observer: Callable[[Tensor], Likelihood]) -> Component:
         loc, var = self.belief(X)
@@ -110,19 +110,18 @@ def _updated(old: Snapshot, X: Any, y: Any, noise: Any) -> Snapshot:
         .detach()
         .to(X)
     )
-    if old.belief.S is None and has_nan(y):
-        seen = ~y.isnan().reshape(-1, y.shape[-1]).all(0)
-        if has_nan(y[..., seen]):
-            raise ValueError("ynew lacks only some outputs at a point: use set_data for such data.")
-        noise = old.new_noise(noise, y).expand(y.shape)[..., seen] if noise is not None else None
-        return _updated(old, X.index_select(axis, seen.nonzero()[:, 0]), y[..., seen], noise)
     noise, residual = old.new_noise(noise, y), y - old.with_mean(torch.zeros_like(y), X)
     if old.belief.S is not None:
         belief = absorb(old.belief, X, residual, noise, old.inflate)
-    elif noise.dim() < old.belief.L.dim():
-        belief = extend(old.belief, X, 1e-6, residual, noise)[0]
     else:
-        raise ValueError("noise differs between outputs that share a factor: give one per point.")
+        seen = (~y.isnan().reshape(-1, y.shape[-1]).all(0)).nonzero()[:, 0]
+        if has_nan(y[..., seen]) or noise.dim() >= old.belief.L.dim():
+            raise ValueError(
+                "The outputs differ in their noise or in what they lack: use set_data."
+            )
+        kept = noise[..., seen] if is_per_point(noise) else noise
+        inputs = X.index_select(axis, seen).to(old.belief.X)
+        belief = extend(old.belief, inputs, 1e-6, residual[..., seen], kept)[0]
     noise = torch.cat([old.noise.expand(old.y.shape), noise.expand(y.shape)], -1)
     return replace(
         old, belief=belief, X=torch.cat([old.X, X], axis), y=torch.cat([old.y, y], -1), noise=noise
@@ -145,7 +144,7 @@ def _left_out(of: Snapshot) -> Component:
         seen = ~y.isnan()
         loc, var = (part.clone() for part in of.belief(X)) if has_nan(y) else (0 * y, 0 * y)
         factored = seen[..., seen.reshape(-1, y.shape[-1]).any(0)]
-        loc[seen], var[seen] = (part[factored] for part in left_out_exactly(of.belief))
+        loc[seen], var[seen] = (part[factored].to(y) for part in left_out_exactly(of.belief))
         var = (var - noise * seen).clamp(min=0)
     loc = loc + mean
     likelihood = of.likelihood if noise is None else known_noise(noise)

@@ -8,7 +8,7 @@ __all__ = ['Projections', 'block_statistics', 'sum_statistics', 'statistics', 'm
 # %% ../../nbs/api/solvers/02_inducing.ipynb #25c0267a
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -33,7 +33,7 @@ class Projections:
     def __init__(self, gram: Gram, L: Tensor) -> None:
         self.gram, self.L, self.all_columns = gram, L, slice(0, gram.shape[-1])
         width = math.prod(gram.shape) // max(1, gram.shape[-2])
-        self.blocks = row_blocks(gram.shape[-2], width, at_least=512)
+        self.blocks = row_blocks(gram.shape[-2], width, at_least=2000)
         self.keeps = math.prod(gram.shape) <= 2**21
         self.kept: dict[int, tuple[Tensor, Pullback]] = {}
 
@@ -49,17 +49,42 @@ class Projections:
     def __iter__(self) -> Iterator[tuple[slice, Tensor]]:
         return ((rows, self._block(rows)[0]) for rows in self.blocks)
 
+    @cached_property
+    def skips_solves(self) -> bool:
+        "Whether the basis is K_uf."
+        if self.keeps or self.L.dtype != torch.float64:
+            return False
+        pivots = self.L.diagonal(0, -2, -1)
+        return bool((pivots.amin(-1) > 1e-4 * pivots.amax(-1)).all())
+
+    def for_basis(self, Y: Tensor) -> Tensor:
+        "What the transposed basis must multiply to give AᵀY."
+        return solve_upper(self.L, Y) if self.skips_solves else Y
+
+    def from_basis(self, Y: Tensor) -> Tensor:
+        "AZ, given Y as the basis times Z."
+        return solve_lower(self.L, Y) if self.skips_solves else Y
+
     def pull(
         self, to_cross: Callable[[slice, Tensor], Tensor], wanted: Sequence[bool]
     ) -> Gradients:
-        "The gradients to the kernel's tensors, given that to each block of K_fu."
+        "The gradients to the kernel's tensors. `to_cross` gives that to K_fu, from the basis."
         totals: Gradients = [None] * len(wanted)
         for rows in self.blocks:
-            A, pullback = self._block(rows)
-            G = to_cross(rows, A).sum_to_size(A.mT.shape)
+            basis, pullback = (
+                self.gram.block(rows, self.all_columns) if self.skips_solves else self._block(rows)
+            )
+            basis = basis.mT if self.skips_solves else basis
+            G = to_cross(rows, basis).sum_to_size(basis.mT.shape)
             if any(wanted):
                 self.gram.accumulate(totals, pullback(G, wanted), wanted, rows, self.all_columns)
+        if not _graph_is_retained():
+            self.kept.clear()
         return totals
+
+# %% ../../nbs/api/solvers/02_inducing.ipynb #cac35ccc
+def _graph_is_retained() -> bool:
+    return torch._C._autograd._get_current_graph_task_keep_graph()  # type: ignore[attr-defined]
 
 # %% ../../nbs/api/solvers/02_inducing.ipynb #05a8f9d9
 def _plainly(
@@ -113,24 +138,26 @@ class _Statistics(torch.autograd.Function):
             return tuple(_twice_differentiable(ctx, _whole_statistics, *upstream))
         Phi, b, w, c, L, *_ = ctx.saved_tensors
         _, wants_w, wants_c, _, *wanted = ctx.needs_input_grad
-        G, to_b = upstream[0] + upstream[0].mT, upstream[1]
-        to_L = -solve_upper(L, (lower_product(G, Phi) + to_b @ b.mT).tril().to(L))
-        G, to_b, to_w, to_c = G.to(L), to_b.to(L), [], []
-        # Rows of the gradient to K_fu are Aᵀ times these, or need L⁻ᵀ afterwards.
-        right, by_c = (G, to_b.mT) if wants_w else (solve_upper(L, G).mT, solve_upper(L, to_b).mT)
+        G, to_b, projections = upstream[0] + upstream[0].mT, upstream[1], ctx.projections
+        solved_G, solved_b = solve_upper(L.double(), G), solve_upper(L.double(), to_b)
+        to_L = -(lower_product(solved_G, Phi) + solved_b @ b.mT).tril().to(L)
+        late = wants_w and not projections.skips_solves  # L⁻ᵀ must wait until w has had GA
+        right, by_c = (G, to_b.mT) if late else (projections.for_basis(solved_G.mT), solved_b.mT)
+        right, by_c, to_b = right.to(L), by_c.to(L), projections.for_basis(to_b.to(L))
+        to_w, to_c = [], []
 
-        def to_cross(rows: slice, A: Tensor) -> Tensor:
-            product = A.mT @ right
+        def to_cross(rows: slice, basis: Tensor) -> Tensor:
+            product = basis.mT @ right
             if wants_w:
-                to_w.append((product * A.mT).sum(-1) / 2)
+                to_w.append((product * basis.mT).sum(-1) / 2)
             if wants_c:
-                to_c.append(A.mT @ to_b)
+                to_c.append(basis.mT @ to_b)
             if w is not None:
                 product *= cut(w, rows, -1).unsqueeze(-1)
             product = _add_product(product, cut(c, rows, -2), by_c)
-            return solve_upper(L, product.sum_to_size(A.mT.shape).mT).mT if wants_w else product
+            return solve_upper(L, product.sum_to_size(basis.mT.shape).mT).mT if late else product
 
-        to_kernel = ctx.projections.pull(to_cross, wanted)
+        to_kernel = projections.pull(to_cross, wanted)
         return (
             None,
             torch.cat(to_w, -1) if to_w else None,
@@ -185,7 +212,10 @@ class _Marginals(torch.autograd.Function):
             loc, change, moved = _block_marginals(A, m, C)
             locs.append(loc)
             changes.append(change)
-            if change.shape[:-1].numel() * math.prod(projections.gram.shape[-2:]) <= 2**23:
+            if (
+                projections.keeps
+                and change.shape[:-1].numel() * math.prod(projections.gram.shape[-2:]) <= 2**23
+            ):
                 ctx.moved[rows.start] = moved
         ctx.save_for_backward(C, m, S, *rest)
         return torch.cat(locs, -2), torch.cat(changes, -1)
@@ -195,23 +225,34 @@ class _Marginals(torch.autograd.Function):
         if torch.is_grad_enabled():
             return tuple(_twice_differentiable(ctx, _whole_marginals, to_loc, g))
         C, m, S, L, *_ = ctx.saved_tensors
-        twice, sums = 2 * g, [0, 0]
+        projections, twice, sums, late = ctx.projections, 2 * g, [0, 0], bool(ctx.moved)
+        C = -torch.eye(L.shape[-1]).to(L) if C is None else C
+        solved_C, solved_m = solve_upper(L, C), solve_upper(L, m)
+        right = projections.for_basis(solved_C.mT)
 
-        def to_cross(rows: slice, A: Tensor) -> Tensor:
+        def to_cross(rows: slice, basis: Tensor) -> Tensor:
             weights, to_means = cut(twice, rows, -1), cut(to_loc, rows, -2)
-            for i, share in enumerate(block_statistics(A, weights, to_means)):
+            for i, share in enumerate(block_statistics(basis, weights, to_means)):
                 sums[i] = share.add_(sums[i])
-            moved = ctx.moved.pop(rows.start) if ctx.moved else _block_marginals(A, m, C)[2]
-            to_A = _add_product(
-                moved.mul_(weights.unsqueeze(-1)).sum_to_size(A.mT.shape), to_means, m.mT
-            )
-            return solve_upper(L, to_A.mT).mT
+            if not late:
+                product = basis.mT @ right
+            else:
+                product = (
+                    ctx.moved[rows.start].clone()
+                    if _graph_is_retained()
+                    else ctx.moved.pop(rows.start)
+                )
+            product = product.mul_(weights.unsqueeze(-1)).sum_to_size(basis.mT.shape)
+            product = solve_upper(L, product.mT).mT if late else product
+            return _add_product(product, to_means, solved_m.mT)
 
-        to_kernel = ctx.projections.pull(to_cross, ctx.needs_input_grad[4:])
+        to_kernel = projections.pull(to_cross, ctx.needs_input_grad[4:])
         lower, to_m = (torch.as_tensor(total).to(L) for total in sums)
-        twice_to_C = mirror(lower)
-        product = (-twice_to_C if C is None else lower_product(C, twice_to_C)).sum_to_size(L.shape)
-        to_L = -solve_upper(L, (product + m @ to_m.mT).tril())
+        twice_to_C = projections.from_basis(projections.from_basis(mirror(lower)).mT)
+        to_m = projections.from_basis(to_m)
+        to_L = -(
+            lower_product(solved_C, twice_to_C).sum_to_size(L.shape) + solved_m @ to_m.mT
+        ).tril()
         return (
             None,
             to_m,
