@@ -32,7 +32,7 @@ class Implicit(TorchDistribution):
         super().__init__(torch.Size(), shape, validate_args=False)
 
     @property
-    def support(self) -> Any:  # type: ignore[override]
+    def support(self) -> Any:
         return constraints.independent(constraints.real, self.event_dim)
 
     def expand(self, batch_shape: Any, _instance: None = None) -> Self:

@@ -36,7 +36,7 @@ def mauna_loa():
 def test_raw_co2_in_calendar_years(mauna_loa, end, dtype):
     X, y = (part.to(dtype) for part in mauna_loa)
     kernel = RBF(1) + RBF(1) * Periodic(1) + RationalQuadratic(1) + RBF(1)
-    model, ahead = GPRegression(X[X <= end], y[X <= end], kernel), (X > end) & (X <= end + 1)
+    model, ahead = GPRegression(X[end >= X], y[end >= X], kernel), (end < X) & (end + 1 >= X)
     assert gp.fit(model).converged
     assert kernel.kern0.kern0.kern1.kern1.period.item() == pytest.approx(1, abs=0.002)
     mean = model.predict(X[ahead]).mean

@@ -20,11 +20,19 @@ from ..kernels.distance import decay
 from .likelihood import Likelihood, check_whole_numbers
 from .quadrature import deviation, leading, sobol_normals
 
-# %% ../../nbs/api/likelihoods/04_classes.ipynb #6999b3bb
-_WEIGHTS = np.array([0.003246343272134, 0.051517477033972, 0.195077912673858, 0.315569823632818,
-                     0.274149576158423, 0.131076880695470, 0.027912418727972, 0.001449567805354])  # fmt: skip
-_SLOPES = np.array([1.365340806296348, 1.059523971016916, 0.830791313765644, 0.650732166639391,
-                    0.508135425366489, 0.396313345166341, 0.308904252267995, 0.238212616409306])  # fmt: skip
+# %% ../../nbs/api/likelihoods/04_classes.ipynb #509c879e
+_WEIGHTS, _SLOPES = np.array(
+    [  # pₖ and 1/cₖ
+        (0.003246343272134, 1.365340806296348),
+        (0.051517477033972, 1.059523971016916),
+        (0.195077912673858, 0.830791313765644),
+        (0.315569823632818, 0.650732166639391),
+        (0.274149576158423, 0.508135425366489),
+        (0.131076880695470, 0.396313345166341),
+        (0.027912418727972, 0.308904252267995),
+        (0.001449567805354, 0.238212616409306),
+    ]
+).T
 
 # %% ../../nbs/api/likelihoods/04_classes.ipynb #ca3d7a44
 def _softplus_parts(loc: Tensor, var: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -45,7 +53,7 @@ class _MeanSoftplus(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> Any:
         loc, var, *slopes = ctx.saved_tensors
-        slopes = _softplus_parts(loc, var)[1:] if torch.is_grad_enabled() else slopes  # type: ignore[assignment]
+        slopes = _softplus_parts(loc, var)[1:] if torch.is_grad_enabled() else slopes
         return upstream * slopes[0], upstream * slopes[1]
 
 # %% ../../nbs/api/likelihoods/04_classes.ipynb #75564547

@@ -25,6 +25,8 @@ from ..posterior import Posterior, Prediction
 class GPLVM(Parameterized):
     "The Gaussian process latent variable model."
 
+    X: Any  # set as a prior, and read as a tensor
+
     def __init__(self, base_model: GPModel) -> None:  # with X of shape (N, D), and y of (P, N)
         if base_model.X.dim() != 2:
             raise ValueError(

@@ -125,7 +125,8 @@ class _WithData(Parameterized):
         "Run the kernel on two points, so that it finds a mismatch with X before any real work."
         with torch.no_grad(), torch.random.fork_rng([]), pyro.poutine.block():
             first = self.X.narrow(self._axis, 0, min(2, self.X.shape[self._axis]))
-            for function in (partial(gram_of, self.kernel), *more):
+            gram_of(self.kernel, first)
+            for function in more:
                 function(first)
 
     @property

@@ -189,10 +189,10 @@ class _Sites(_Belief):
             with TraceMessenger() as watcher:
                 value = pyro.sample(name, prior, infer=mark)
             site = watcher.trace.nodes[name]
-            marks = {} if site["is_observed"] else site["infer"]
+            marks: Any = {} if site["is_observed"] else site["infer"]
             own, unsupplied = "averaged_by_its_model" in marks, "drawn_from_its_prior" in marks
-            q = self._q() if own or (unsupplied and self.y is None) else (value, None)
-            loc, var, divergence = self._marginals(*q, rows)
+            m, S = self._q() if own or (unsupplied and self.y is None) else (value, None)
+            loc, var, divergence = self._marginals(m, S, rows)
             prior.known += [divergence] if own else []
             if self.y is None:
                 return loc, var

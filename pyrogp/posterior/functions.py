@@ -57,7 +57,7 @@ def _weighted_gamma(
     like: Tensor, true: tuple[Any, Any], used: tuple[Any, Any]
 ) -> tuple[Tensor, Tensor]:
     "Draws from one gamma distribution, and the log weights that make them stand for another."
-    p, q = (Gamma(*(torch.as_tensor(value).to(like) for value in pair)) for pair in (true, used))
+    p, q = (Gamma(like.new_tensor(shape), like.new_tensor(rate)) for shape, rate in (true, used))
     draws = q.sample((_FEATURES,))
     return draws, p.log_prob(draws) - q.log_prob(draws)
 

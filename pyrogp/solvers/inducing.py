@@ -84,11 +84,11 @@ class Projections:
 
 # %% ../../nbs/api/solvers/02_inducing.ipynb #cac35ccc
 def _graph_is_retained() -> bool:
-    return torch._C._autograd._get_current_graph_task_keep_graph()  # type: ignore[attr-defined]
+    return torch._C._autograd._get_current_graph_task_keep_graph()
 
 # %% ../../nbs/api/solvers/02_inducing.ipynb #05a8f9d9
 def _plainly(
-    operation: Callable[..., Any], gram: Gram, a: Any, b: Any, L: Tensor, *tensors: Tensor
+    operation: Callable[..., Any], gram: Gram, a: Any, b: Any, L: Any, *tensors: Any
 ) -> Any:
     return operation(solve_lower(L, gram.formula(*tensors)[0].mT), a, b)
 
@@ -225,7 +225,8 @@ class _Marginals(torch.autograd.Function):
         if torch.is_grad_enabled():
             return tuple(_twice_differentiable(ctx, _whole_marginals, to_loc, g))
         C, m, S, L, *_ = ctx.saved_tensors
-        projections, twice, sums, late = ctx.projections, 2 * g, [0, 0], bool(ctx.moved)
+        projections, twice, late = ctx.projections, 2 * g, bool(ctx.moved)
+        sums: list[Any] = [0, 0]
         C = -torch.eye(L.shape[-1]).to(L) if C is None else C
         solved_C, solved_m = solve_upper(L, C), solve_upper(L, m)
         right = projections.for_basis(solved_C.mT)
