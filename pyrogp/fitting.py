@@ -60,8 +60,14 @@ def _choose_start(objective: Objective, plan: Plan, args: tuple[Any, ...]) -> No
         with torch.no_grad(), torch.random.fork_rng([]):  # the same draws for every candidate
             return objective.loss(*args).item()
 
-    if plan.starts:
-        min(plan.starts, key=lambda start: _or_infinity(lambda: loss_at(start)))()
+    best = plan.starts[-1] if plan.starts else None
+    try:
+        best = min(
+            plan.starts, key=lambda start: _or_infinity(lambda: loss_at(start)), default=None
+        )
+    finally:
+        if best is not None:
+            best()
     if plan.solve is not None:
         plan.solve(True)
 
@@ -71,29 +77,34 @@ def _descend(
 ) -> Generator[float, None, str | None]:
     "Yield the loss at each step. Return None on convergence, and else what went wrong."
     solved, scales, settled = set(plan.solved), plan.scales(), [True]
-    free = [p for p in objective.parameters if p not in solved and p.isfinite().all()]
+    mixed, directions = plan.directions() or ([], torch.zeros(0, 0))
+    apart = solved | set(mixed)
+    free = mixed + [p for p in objective.parameters if p not in apart and p.isfinite().all()]
     sizes = [p.numel() for p in free]
 
     def flat(tensors: list[Tensor]) -> np.ndarray:
         return np.concatenate([np.zeros(0), *(t.numpy(force=True).ravel() for t in tensors)])
 
-    scale = flat([torch.ones_like(p) * scales.get(p, 1) for p in free])
+    origin, scale = flat(free), flat([torch.ones_like(p) * scales.get(p, 1) for p in free])
+    block, split = directions.numpy(force=True), len(directions)
+
+    def natural(vector: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+        return np.concatenate([matrix @ vector[:split], (scale * vector)[split:]])
 
     def loss_at(x: np.ndarray) -> float:
-        for p, values in zip(free, torch.from_numpy(x * scale).split(sizes), strict=False):
+        for p, values in zip(
+            free, torch.from_numpy(origin + natural(x, block)).split(sizes), strict=False
+        ):
             p.data.copy_(values.view(p.shape))
         settled[0] = plan.solve is None or plan.solve(False)
         return objective.evaluate(*args).item()
 
     def evaluate(x: np.ndarray) -> Point:
         value = _or_infinity(lambda: loss_at(x))
-        return Point(
-            x,
-            value,
-            scale * flat([torch.zeros_like(p) if p.grad is None else p.grad for p in free]),
-        )
+        gradient = flat([torch.zeros_like(p) if p.grad is None else p.grad for p in free])
+        return Point(x, value, natural(gradient, block.T))
 
-    best = evaluate(flat(free) / scale)
+    best = evaluate(np.zeros(len(origin)))
     search = lbfgs(evaluate, best, tolerance)
     try:
         while True:
@@ -140,6 +151,7 @@ def _anneal(
     return None if len(window) == 50 else "the loss is not finite, even at a small learning rate."
 
 # %% ../nbs/api/24_fitting.ipynb #39d80af2
+@torch.inference_mode(False)
 def fit(
     module: Any,  # a GP model, or a guide
     *args: Any,  # for a guide, the arguments of its model
@@ -160,17 +172,22 @@ def fit(
         steps = (_anneal if random else _descend)(
             objective, plan, args, tolerance * max(1, plan.size / 1000)
         )
-        trouble = _run(steps, losses, max_steps)
+        trouble = _run(steps, losses, max_steps) or plan.doubt()
         objective.penalty = None
         loss = fmean(losses[-50:] or [math.inf]) if random else objective.loss(*args).item()
     objective.finish()
     message = "Converged." if trouble is None else f"Did not converge: {trouble}"
     report = FitReport(
-        trouble is None, message, loss, len(losses) - 1, time.perf_counter() - started, losses
+        trouble is None,
+        message + plan.remark,
+        loss,
+        len(losses) - 1,
+        time.perf_counter() - started,
+        losses,
     )
     if not report.converged:
         warnings.warn(
-            f"{report} The model keeps the values that it reached.", RuntimeWarning, stacklevel=2
+            f"{report} The model keeps the values that it reached.", RuntimeWarning, stacklevel=3
         )
     return report
 

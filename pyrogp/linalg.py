@@ -211,6 +211,7 @@ def row_blocks(
 ) -> list[slice]:
     "Even slices of about 2¹⁷ numbers that cover the rows. There is always at least one."
     _prime_allocator()
+    count, width, at_least = int(count), int(width), int(at_least)  # a tracer makes sizes tensors
     blocks = max(1, round(count / max(at_least, 2**17 // max(width, 1))))
     return [slice(count * i // blocks, count * (i + 1) // blocks) for i in range(blocks)]
 

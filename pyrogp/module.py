@@ -91,6 +91,14 @@ def announce(
         _WeakKey.record(raw, name)
     return _param_site(name, value, constraint=constraint, event_dim=event_dim, name=name)
 
+# %% ../nbs/api/05_module.ipynb #37c6892d
+def _for_tracer(raw: Any) -> Any:
+    if not _PYRO_STACK or torch._C._get_tracing_state() is None or raw is None:
+        return raw
+    return (
+        raw if any(raw is filed for filed in pyro.get_param_store()._params.values()) else raw.data
+    )
+
 # %% ../nbs/api/05_module.ipynb #97ad899d
 class _Scope(_Context):
     def __init__(self) -> None:
@@ -171,7 +179,7 @@ class Module(PyroModule):
         announcing = _PYRO_STACK and self._pyro_context.active
         if name in self._pyro_params:
             constraint, event_dim = self._pyro_params[name]
-            raw = state["_parameters"][name + "_unconstrained"]
+            raw = _for_tracer(state["_parameters"][name + "_unconstrained"])
             value = (
                 raw.exp() if constraint is constraints.positive else transform_to(constraint)(raw)
             )
@@ -183,7 +191,7 @@ class Module(PyroModule):
         if name in self._buffers:
             return self._buffers[name]
         if name in self._parameters:
-            raw = self._parameters[name]
+            raw = _for_tracer(self._parameters[name])
             if announcing and raw is not None and not name.endswith("_unconstrained"):
                 return announce(self._full_name(name), raw, raw)
             return raw

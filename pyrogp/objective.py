@@ -9,7 +9,7 @@ __all__ = ['NotFiniteError', 'Objective', 'numerical_cause', 'progress_bar']
 import math
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import pyro
@@ -60,7 +60,8 @@ class Objective:
                 f"Cannot train a {type(module).__name__}: pass a GP model, a guide, or any object "
                 "with a model and a guide, such as types.SimpleNamespace(model=..., guide=...)."
             )
-        self.loss_fn, self.retain_graph = loss_fn, retain_graph
+        self.loss_fn = getattr(loss_fn, "differentiable_loss", loss_fn)  # of an ELBO object
+        self.retain_graph = retain_graph
         self.parameters: dict[Tensor, None] = {}  # an ordered set
         self.good: list[tuple[Tensor, Tensor]] | None = None
         self._own = module.parameters if isinstance(module, nn.Module) else tuple
@@ -98,10 +99,9 @@ class Objective:
         "The loss, with its gradient left in each parameter's `grad`. Both are finite."
         for parameter in self.parameters:
             parameter.grad = None
-        with nullcontext() if torch.is_grad_enabled() else torch.enable_grad():
-            loss = torch.as_tensor(self.loss(*args))
-            if self.penalty is not None and (penalty := self.penalty()):
-                loss = loss + penalty
+        loss = torch.as_tensor(self.loss(*args))
+        if self.penalty is not None and (penalty := self.penalty()):
+            loss = loss + penalty
         if self.good is None:
             self.add(self._own())
         if not math.isfinite(value := loss.item()):

@@ -17,14 +17,21 @@ class Plan:
     "A model's advice on how to fit it."
 
     # Ways to set the parameters to a starting point. The one with the lowest loss is kept.
+    # The last restores the values that the model had.
     starts: Sequence[Callable[[], None]] = ()
     # The size of a natural step, for parameters that are not logarithms and so have a unit.
     scales: Callable[[], dict[Tensor, Tensor]] = dict
+    # Some parameters, and a square matrix whose columns are natural steps for all of them at once.
+    directions: Callable[[], tuple[list[Tensor], Tensor] | None] = lambda: None
     # Sets the parameters in `solved` to their best for the present values of the others, and
     # says whether it got there. Given True, it forgets its earlier solutions first.
     solve: Callable[[bool], bool] | None = None
     solved: Sequence[Tensor] = ()
     # Zero as a rule, and growing where the loss would drown in rounding error.
     penalty: Callable[[], Tensor] | None = None
+    # Why the result should not be trusted although the search ended well, if there is a reason.
+    doubt: Callable[[], str | None] = lambda: None
     # The number of observations, to which the tolerance is scaled.
     size: int = 0
+    # Anything that the report should add. The model may set it as the context closes.
+    remark: str = ""

@@ -26,19 +26,22 @@ class _Adam:
     def __init__(self) -> None:
         self.states: dict[int, tuple[Iterator[int], Tensor, Tensor]] = {}
 
-    def __call__(self, parameters: list[Tensor]) -> None:
+    def __call__(self, parameters: list[Any]) -> None:
         groups: dict[Any, list[Any]] = {}
         for p in parameters:
             if id(p) not in self.states:
-                self.states[id(p)] = count(1), torch.zeros_like(p), torch.zeros_like(p)
+                self.states[id(p)] = count(1), p.new_zeros(p.shape), p.new_zeros(p.shape)
             steps, *moments = self.states[id(p)]
             groups.setdefault((next(steps), p.device, p.dtype), []).append(
-                (p.data, p.grad, *moments)
+                (p, p.data.contiguous(), p.grad.contiguous(), *moments)
             )
         for (step, device, _), group in groups.items():
             counts = [torch.scalar_tensor(step, dtype=torch.float32, device=device)] * len(group)
-            values, gradients, means, squares = zip(*group, strict=True)
+            owners, values, gradients, means, squares = zip(*group, strict=True)
             torch._fused_adam_(values, gradients, means, squares, [], counts, **_ADAM)
+            for p, value in zip(owners, values, strict=True):
+                if not p.is_contiguous():  # the kernel ignores strides, so it was given a copy
+                    p.data.copy_(value)
 
 # %% ../nbs/api/22_training.ipynb #c8e653ff
 _ADAM: Any = {
@@ -122,6 +125,7 @@ def _arguments(module: Any, batches: Iterable[Any] | None, batch_size: int | Non
     return module.minibatches(batch_size)
 
 # %% ../nbs/api/22_training.ipynb #6cef45a0
+@torch.inference_mode(False)
 def train(
     gpmodule: Any,  # a GP model, a guide, or any object with a `model` and a `guide`
     optimizer: Any = None,  # see the table above
@@ -157,7 +161,7 @@ def train(
             f"Training stopped after {len(losses)} of {num_steps} steps, and kept the last "
             f"parameters that gave a finite loss. {reason}",
             RuntimeWarning,
-            stacklevel=2,
+            stacklevel=3,
         )
     finally:
         objective.finish()

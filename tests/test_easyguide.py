@@ -95,6 +95,12 @@ def test_predictive(parallel):
 
 
 SUPPORTS = {
+    "mixture": (
+        lambda: dist.MixtureSameFamily(
+            dist.Categorical(torch.ones(2)), dist.Gamma(torch.tensor([3.0, 5.0]), 2.0)
+        ),
+        1,
+    ),
     "positive": (lambda: dist.Gamma(3.0, 2.0), 1),
     "interval": (lambda: dist.Uniform(torch.tensor([-1.0, 2.0]), 3.0).to_event(1), 2),
     "simplex": (lambda: dist.Dirichlet(torch.full((2, 3), 3.0)).to_event(1), 4),

@@ -144,7 +144,7 @@ def test_an_interrupt_keeps_the_best_point(float32):
     calls = iter(range(10**6))
 
     def mean(X):
-        if next(calls) == 40:
+        if torch.is_grad_enabled() and next(calls) == 8:
             raise KeyboardInterrupt
         return 0.0
 
@@ -169,3 +169,76 @@ def test_guides():
     assert point.z.item() == pytest.approx(1.5) and pyro.param("loc").item() == pytest.approx(
         1.5, abs=0.1
     )
+
+
+MODELS = {
+    "exact": lambda X, y, kernel, **options: GPRegression(X, y, kernel, **options),
+    "sparse": lambda X, y, kernel, **options: SparseGPRegression(X, y, kernel, X[:20], **options),
+    "variational": lambda X, y, kernel, **options: VariationalGP(
+        X, y, kernel, likelihoods.Gaussian(), **options
+    ),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_learned_mean_does_not_depend_on_units(name):
+    (X, y), slopes = noisy(), []
+    for origin, unit in [(0, 1), (1.7e9, 1e4), (2000, 1e-4)]:
+        line = torch.nn.Linear(1, 1)
+        model = MODELS[name](
+            origin + X[:, None], unit * (y + 3 * X + 10), RBF(1), mean_function=line
+        )
+        assert gp.fit(model).converged
+        slopes.append(line.weight.item() / unit)
+    assert slopes == pytest.approx([slopes[0]] * 3, abs=0.02) and 2.5 < slopes[0] < 3.5
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_large_offset_does_not_become_noise(name):
+    X, y = noisy()
+    models = [MODELS[name](X, y + offset, RBF(1) + gp.kernels.Constant(1)) for offset in (10, 1e4)]
+    assert all(gp.fit(model).converged for model in models)
+    assert_close(*(model.predict(X).stddev for model in models), rtol=0.02, atol=0)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_float32_does_not_spoil_a_fit(name, float32):
+    X, y = noisy()
+    models = [
+        MODELS[name](X.to(dtype), 3000 + y.to(dtype), RBF(1) + gp.kernels.Constant(1))
+        for dtype in (torch.float32, torch.float64)
+    ]
+    report, _ = map(gp.fit, models)
+    assert ("now in float64" in report.message) == (models[0].X.dtype == torch.float64)
+    assert_close(
+        *(model.predict(X).interval() for model in models), atol=0.03, rtol=0, check_dtype=False
+    )
+
+
+def test_an_offset_beyond_the_precision_is_reported():
+    X, y = noisy()
+    with pytest.warns(RuntimeWarning, match="Did not converge"):
+        gp.fit(GPRegression(X, y + 1e8, RBF(1) + gp.kernels.Constant(1)))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_second_fit_follows_new_units_and_any_grad_mode(name):
+    X, y = noisy()
+    model = MODELS[name](X, y, RBF(1))
+    with torch.inference_mode():
+        first = gp.fit(model).loss
+    model.set_data(X, 1000 * y)
+    with torch.no_grad():
+        assert gp.fit(model).loss == pytest.approx(first + 60 * math.log(1000), abs=0.05)
+
+
+def test_varying_noise_under_one_kernel_does_not_depend_on_units():
+    X = 5 * torch.rand(70)
+    y = TARGETS["Heteroscedastic"]((2 * X).sin())
+    losses = [
+        gp.fit(VariationalGP(X, unit * y, RBF(1), likelihoods.Heteroscedastic())).loss
+        - 70 * math.log(unit)
+        for unit in (1e-3, 1e3)
+    ]
+    assert losses[0] == pytest.approx(losses[1], abs=0.02)
+    assert losses[0] < gp.fit(GPRegression(X, y, RBF(1))).loss - 5

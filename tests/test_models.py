@@ -432,3 +432,52 @@ def test_the_sparse_site_can_be_sampled():
 def test_bad_input_is_named(call, message):
     with pytest.raises(ValueError, match=message):
         call(torch.arange(3.0))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("name", MAKERS)
+def test_pyros_tracing_tools(name):
+    X = torch.arange(6.0)
+    model = MAKERS[name](X, X % 2)
+    model.kernel.lengthscale = PyroSample(dist.LogNormal(0.0, 1.0))
+    mcmc = MCMC(
+        NUTS(model.model, jit_compile=True, ignore_jit_warnings=True, max_tree_depth=2),
+        3,
+        2,
+        disable_progbar=True,
+    )
+    mcmc.run()
+    assert mcmc.get_samples()["kernel.lengthscale"].isfinite().all()
+
+    expected = gp.train(copy.deepcopy(model), num_steps=4)
+    compiled = pyro.infer.JitTraceMeanField_ELBO(ignore_jit_warnings=True)
+    assert gp.train(model, loss_fn=compiled, num_steps=4) == pytest.approx(expected)
+    assert (
+        "kernel.lengthscale" in pyro.infer.inspect.get_model_relations(model.model)["sample_sample"]
+    )
+
+
+def test_a_deep_gp():
+    X, y = sine(20)
+
+    class Deep(gp.Parameterized):
+        def __init__(self):
+            super().__init__()
+            self.first = VariationalSparseGP(
+                X, None, RBF(1), X[::4], None, lambda X: X, whiten=True
+            )
+            self.second = VariationalSparseGP(X, y, RBF(1), X[::4], Gaussian(), whiten=True)
+
+        @pyro.nn.pyro_method
+        def model(self):
+            loc, var = self.first.model()
+            self.second.set_data(dist.Normal(loc, var.sqrt()).rsample(), y)
+            self.second.model()
+
+        @pyro.nn.pyro_method
+        def guide(self):
+            self.first.guide(), self.second.guide()
+
+    deep = Deep()
+    losses = gp.train(deep, num_steps=100)
+    assert sum(losses[-10:]) < sum(losses[:10]) and deep.first.u_loc.any()

@@ -261,3 +261,25 @@ def test_class_probabilities_are_deterministic():
 def test_bad_input_is_named(call, message):
     with pytest.raises(ValueError, match=message):
         call(regression("exact", *data()))
+
+
+@pytest.mark.parametrize(
+    ("draws", "message"),
+    [
+        ({"kernel.variance": [1.0], "noize": [1.0]}, "noize"),
+        ({"noise": [-1.0]}, "A draw of 'noise' is -1"),
+        ({"noise": torch.ones(2, 5)}, "all chains along the first axis"),
+    ],
+)
+def test_bad_draws_are_named(draws, message):
+    model = regression("exact", *data())
+    model.noise, model.kernel.variance = (PyroSample(dist.LogNormal(0.0, 1.0)) for _ in range(2))
+    with pytest.raises(ValueError, match=message):
+        model.posterior(draws)
+
+
+def test_a_prediction_keeps_its_own_inputs():
+    Xnew = XU.clone()
+    prediction = regression("exact", *data()).posterior().update(XU[:0], XU[:0])(Xnew)
+    Xnew += 1
+    assert_close(prediction.sample(5000).mean(0), prediction.mean, atol=0.05, rtol=0)

@@ -34,12 +34,14 @@ def lazy_guide(model=normal_model):
 
 def test_the_default_is_torchs_adam_on_pyros_elbo():
     ours = regression(mean_function=lambda X: (X[:, None, None] * weights).sum((1, 2)))
-    weights = ours.weights = torch.nn.Parameter(torch.zeros(2, 3).T)  # not contiguous
+    table = torch.zeros(2, 5)
+    weights = ours.weights = torch.nn.Parameter(table[:, :3].T)  # neither contiguous nor dense
     start = copy.deepcopy(ours.state_dict())
     losses, found = gp.train(ours, num_steps=20), copy.deepcopy(ours.state_dict())
     ours.load_state_dict(start)
     optimizer = torch.optim.Adam(ours.parameters(), lr=0.01)
-    expected = gp.train(ours, optimizer, TraceMeanField_ELBO().differentiable_loss, None, 20)
+    expected = gp.train(ours, optimizer, TraceMeanField_ELBO(), None, 20)
+    assert not table[:, 3:].any()
     assert all(type(loss) is float for loss in losses) and len(losses) == 20
     assert_close((losses, found), (expected, ours.state_dict()))
 

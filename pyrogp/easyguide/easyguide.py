@@ -60,7 +60,9 @@ def _starting_estimate(site: Any) -> PyroParam:
     fn, transform = site["fn"], bijection(site["fn"].support, site["name"])
     value = site["value"].expand(fn.shape())
     if not site["moves"]:
-        return PyroParam(_fill_plates(value, site), site["support"], fn.event_dim)
+        mixed = isinstance(site["support"], constraints.MixtureSameFamilyConstraint)
+        support = site["support"].base_constraint if mixed else site["support"]
+        return PyroParam(_fill_plates(value, site), support, fn.event_dim)
     free = _fill_plates(transform.inv(value), site)
     return PyroParam(free, constraints.real, free.dim() - len(fn.batch_shape))
 

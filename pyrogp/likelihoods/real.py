@@ -174,30 +174,41 @@ class Heteroscedastic(_UncertainNoise):
 
     latents = 2
 
-    def __init__(self, variance: Any = None) -> None:  # the noise where g is zero; 1 by default
+    def __init__(
+        self,
+        variance: Any = None,  # the noise where g is zero; 1 by default
+        slope: Any = None,  # g over the second latent function; 1 by default
+    ) -> None:
         super().__init__()
         self._define("variance", variance)
+        self._define("slope", slope)
 
     def distribution(self, f: Tensor) -> Any:
-        signal, g = f.unbind(-2)
-        return dist.Normal(signal, (self.variance * g.exp()).sqrt(), validate_args=False)
+        signal, second = f.unbind(-2)
+        return dist.Normal(
+            signal, (self.variance * (self.slope * second).exp()).sqrt(), validate_args=False
+        )
+
+    def _g(self, loc: Tensor, var: Tensor) -> tuple[Tensor, Tensor]:
+        slope = self.slope
+        return slope * loc[..., 1, :], slope * slope * var[..., 1, :]
 
     def _signal(self, loc: Tensor, var: Tensor) -> tuple[Tensor, Tensor]:
         return loc[..., 0, :], var[..., 0, :]
 
     def expected_log_prob(self, loc: Tensor, var: Tensor, y: Tensor) -> Tensor:
-        (m, m_g), (v, v_g) = loc.unbind(-2), var.unbind(-2)
+        (m, v), (m_g, v_g) = self._signal(loc, var), self._g(loc, var)
         return _log_normal(((y - m).square() + v) * (v_g / 2 - m_g).exp(), self.variance) - m_g / 2
 
     def _log_average(
         self, log_g: Callable[[Tensor], Tensor], loc: Tensor, var: Tensor, square: Tensor
     ) -> Tensor:
-        m_g, v_g, variance = loc[..., 1, :], var[..., 1, :], self.variance
+        (m_g, v_g), variance = self._g(loc, var), self.variance
         peak = torch.maximum((square / variance).log(), m_g - v_g)
         return log_average(lambda g: log_g(variance * g.exp()), m_g, v_g, peak)
 
     def predictive_moments(self, loc: Tensor, var: Tensor) -> tuple[Tensor, Tensor]:
-        (m, m_g), (v, v_g) = loc.unbind(-2), var.unbind(-2)
+        (m, v), (m_g, v_g) = self._signal(loc, var), self._g(loc, var)
         return m, v + self.variance * (m_g + v_g / 2).exp()
 
     def guess(self, y: Tensor) -> Tensor:

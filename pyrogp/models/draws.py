@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ..checks import as_tensor, check_finite
+from ..module import describe
 from ..parameterized import Parameterized, below
 
 # %% ../../nbs/api/models/02_draws.ipynb #2ee94d63
@@ -28,7 +29,17 @@ def frozen_copy(module: Parameterized, values: dict[str, Tensor]) -> Any:
             for name in list(owner._pyro_samples):
                 known = owner._estimate(name) if name in getattr(owner, "_priors", ()) else None
                 own = getattr(owner, name) if known is None else known
-                value = values.pop(f"{owner._pyro_name}.{name}".lstrip("."), own)
+                site = f"{owner._pyro_name}.{name}".lstrip(".")
+                value = values.pop(site, own)
+                fits = value.numel() == own.numel()
+                if fits and known is not None and value is not own:
+                    fits = owner._priors[name].support.check(value.reshape(own.shape)).all()
+                if not fits:
+                    raise ValueError(
+                        f"A draw of {site!r} is {describe(value)}: pass values of shape "
+                        f"{tuple(own.shape)} that its prior allows, with all chains along the "
+                        "first axis."
+                    )
                 delattr(owner, name)
                 owner.register_buffer(name, value.to(own).reshape(own.shape).clone())
     return twin.requires_grad_(False).eval()

@@ -30,8 +30,8 @@ from ..conditioning import Conditional
 from ..gram import batch_dims, gram_of
 from .draws import frozen_copy, split_draws
 from .memo import Memo
-from .start import step_scales
-from ..parameterized import Parameterized
+from .start import starting_points, step_directions, step_scales
+from ..parameterized import Parameterized, below
 from ..plan import Plan
 from ..posterior.posterior import Posterior, Prediction, Snapshot
 
@@ -169,6 +169,8 @@ class _WithData(Parameterized):
 class _Trainable(_WithData):
     "The same, with a model and a guide."
 
+    _started: Any = frozenset()  # the names of the parameters that `fit` may start afresh
+
     def model(self) -> Any:
         "The joint density of the latent values and the targets."
         raise NotImplementedError
@@ -198,22 +200,45 @@ class _Trainable(_WithData):
         return self._loss if inherited and own and sites == set(map(self._full_name, own)) else None
 
     def _plan(self) -> Plan:
-        return Plan(scales=partial(step_scales, self), size=self._targets().numel())
+        return Plan()
+
+    def _basic_plan(self, values: Tensor, noise: tuple[Any, str]) -> Plan:
+        "Starts and step sizes, from rough `values` of the latent functions."
+        directions, size = partial(step_directions, self, values), self._targets().numel()
+        return Plan(
+            starting_points(self, values, noise), partial(step_scales, self), directions, size=size
+        )
 
     @contextmanager
     def fit_plan(self, widen: bool = True) -> Iterator[Plan]:
         "Advice for `fit`, valid within the context."
+        if self._targets().isnan().all():
+            raise ValueError("y holds no observations, so there is nothing to fit.")
         self.set_mode("guide")
-        dtype, data = self.X.dtype, dict(self._buffers)
+        dtype, data, stays_wide = self.X.dtype, dict(self._buffers), False
         try:
             if widen and dtype != torch.float64:
                 try:
                     self.double()._try_out(self.mean_function)
                 except (RuntimeError, TypeError):
                     self.to(dtype)
-            yield self._plan()
+            yield (plan := self._plan())
+            if plan.starts and self.X.dtype != dtype and (stays_wide := not self._survives(dtype)):
+                plan.remark = " The model is now in float64, since float32 cannot hold this fit."
         finally:
-            self.to(dtype)._buffers.update(data)
+            if not stays_wide:
+                self.to(dtype)._buffers.update(data)
+
+    @torch.no_grad()
+    def _survives(self, dtype: torch.dtype) -> bool:
+        "Whether a copy in `dtype` predicts what the model does, to a fiftieth of its variation."
+        count = self.X.shape[self._axis]
+        rows = torch.arange(0, count, max(1, count // 100), device=self.X.device)
+        X, twin = self.X.index_select(self._axis, rows), frozen_copy(self, {})
+        (loc, var), (new_loc, new_var) = twin(X), twin.to(dtype)(X)
+        error = (new_loc - loc).abs() + (new_var.sqrt() - var.sqrt()).abs()
+        allowed = 0.02 * (loc.var(correction=0) + var.mean()).sqrt() + 1e-5 * loc.abs()
+        return bool((error <= allowed).all())
 
 # %% ../../nbs/api/models/04_model.ipynb #d70d71ee
 class GPModel(_Trainable):
@@ -240,8 +265,15 @@ class GPModel(_Trainable):
         twin._memory = Memo() if names else self._memory
         with pyro.poutine.block():
             belief, twin._memory = twin._belief(values), Memo()
-        if names and names == list(values):
-            raise ValueError(f"draws has the sites {names}, and this model has none of them.")
+        unknown = [name for name in values if name.rpartition(".")[2] not in ("y", "trace_term")]
+        used, priors = (
+            len(names) - len(values),
+            sum(len(part._pyro_samples) for part in below(self)),
+        )
+        if names and (not used or (unknown and used < priors)):
+            raise ValueError(
+                f"draws has the sites {unknown or names}, and this model has none of them."
+            )
         add_mean = None if twin.mean_function is _zero_mean_function else twin._add_mean
         return Snapshot(
             belief, twin.X, twin.y, twin._check_Xnew_shape, add_mean, **twin._observation()

@@ -19,7 +19,6 @@ from ..implicit import Implicit
 from ..likelihoods.real import align_noise, is_per_point, new_noise
 from ..linalg import add_to_diagonal
 from .model import GPModel, mean_at
-from .start import starting_points
 from ..plan import Plan
 from ..posterior.posterior import known_noise
 
@@ -108,14 +107,28 @@ class Regression(_Marginalized):
         return {"likelihood": known_noise(self._noise()), "noise": self._noise()}
 
     def _plan(self) -> Plan:
-        plan = super()._plan()
-        floor = 1e-10 if self.X.dtype == torch.float64 else 1e-6
+        y = self._targets().detach()
+        plan, spread = self._basic_plan(y, (self, "noise")), (y - y.nanmean()).square().nanmean()
+        soft, hard = (1e-10, 1e-13) if y.dtype == torch.float64 else (1e-6, 1e-6)
+
+        def floor() -> Tensor:
+            variance = variances_of(self.kernel, self.X).mean()
+            return torch.maximum(
+                hard * variance, soft * (variance.minimum(spread) if spread else variance)
+            )
 
         def penalty() -> Tensor:
-            lowest = floor * variances_of(self.kernel, self.X).mean()
-            return plan.size * (lowest / self._noise()).clamp(min=1).log().square().mean()
+            return plan.size * (floor() / self._noise()).clamp(min=1).log().square().mean()
 
-        plan.starts = starting_points(self, self._residual().detach(), (self, "noise"))
+        def doubt() -> str | None:
+            drowned = plan.penalty is not None and penalty() > 0 and floor() > 1e-4 * spread > 0
+            return (
+                "the noise is lost in rounding. Subtract the level of y, or pass it as a mean."
+                if drowned
+                else None
+            )
+
+        plan.doubt = doubt
         learned = "noise" in self._pyro_params and self.noise_unconstrained.requires_grad
         plan.penalty = penalty if learned and self._estimate("noise").all() else None  # type: ignore[union-attr]
         return plan

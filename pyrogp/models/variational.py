@@ -19,7 +19,7 @@ from pyro.poutine.trace_messenger import TraceMessenger
 from torch import Tensor, nn
 from torch.distributions import Independent, MultivariateNormal, constraints, register_kl
 
-from ..checks import broadcasts, check_memory, has_nan, is_transformed
+from ..checks import broadcasts, check_memory, has_nan, is_transformed, seen_points
 from ..conditioning import Conditional, prior_factor
 from ..gram import gram_of, variances_of
 from ..implicit import Implicit
@@ -28,8 +28,8 @@ from ..likelihoods.real import is_per_point
 from ..linalg import from_columns, solve_lower, to_columns
 from .draws import frozen_copy
 from .model import GPModel
-from .start import starting_points
 from ..plan import Plan
+from ..posterior.posterior import known_noise
 from ..solvers.dense import Options, log_densities
 from ..solvers.natural import inverse_factor, optimize_sites, regress_whitened, sites_for
 
@@ -41,7 +41,7 @@ class _Belief(GPModel):
     likelihood: Likelihood
 
     def _define_belief(self, likelihood: Likelihood, latent_shape: Any, whiten: bool) -> None:
-        if not isinstance(likelihood, nn.Module):
+        if not isinstance(likelihood, nn.Module) and not (likelihood is None and self.y is None):
             raise ValueError(
                 f"likelihood is {likelihood!r}: pass one such as gp.likelihoods.Binary()."
             )
@@ -69,6 +69,8 @@ class _Belief(GPModel):
 
     def _check_data(self, X: Tensor, y: Tensor | None) -> None:
         super()._check_data(X, y)
+        if y is not None and vars(self).get("likelihood", True) is None:
+            raise ValueError("The model has no likelihood, so it cannot take y: assign one first.")
         if y is None or not isinstance(likelihood := self._modules.get("likelihood"), Likelihood):
             return
         likelihood.check(y)
@@ -121,7 +123,7 @@ class _Belief(GPModel):
         return self._memory.recall(compute, self.kernel, sources) if drawn is None else compute()
 
     def _observation(self) -> dict[str, Any]:
-        return {"likelihood": self.likelihood}
+        return {"likelihood": self.likelihood or known_noise(self.X.new_zeros(()))}
 
 # %% ../../nbs/api/models/08_variational.ipynb #fa16ff9b
 class _Prior(Implicit):
@@ -203,7 +205,7 @@ class _Sites(_Belief):
         "Drop the missing targets, for a likelihood in Pyro's style that would not."
         if self._is_deterministic or is_transformed() or not has_nan(y):
             return loc, var, y
-        seen = ~y.isnan().reshape(-1, y.shape[-1]).all(0)
+        seen = seen_points(y)
         if has_nan(y[..., seen]):
             raise ValueError(
                 "y lacks only some outputs at a point: give the likelihood a distribution(f)."
@@ -268,7 +270,7 @@ class Variational(_Sites):
         self.whiten = whiten
 
     def _plan(self) -> Plan:
-        plan, y = super()._plan(), self._targets()
+        y = self._targets()
         shape = torch.Size((*self.latent_shape, y.shape[-1]))
         guess = (
             self.likelihood.guess(y)
@@ -280,22 +282,17 @@ class Variational(_Sites):
             if guess.numel() >= shape.numel()
             else guess.expand(shape)
         )
-        informative = (guess.nan_to_num() != 0).any(-1, keepdim=True)
-        guess = (guess - self._add_mean(y.new_zeros(shape), self.X)).detach() * informative
-        plan.starts = starting_points(self, guess, (self.likelihood, "variance"))
+        plan = self._basic_plan(guess.detach(), (self.likelihood, "variance"))
         if self._is_deterministic and all(p.requires_grad for p in self._q_parameters()):
-            plan.solved, plan.solve = (
-                self._q_parameters(),
-                _Solver(self, guess.nan_to_num(), informative),
-            )
+            plan.solved, plan.solve = self._q_parameters(), _Solver(self, guess.detach())
         return plan
 
 # %% ../../nbs/api/models/08_variational.ipynb #419f724b
 class _Solver:
     "Sets a whitened model's belief to the best one for its present hyperparameters."
 
-    def __init__(self, model: Variational, guess: Tensor, informative: Tensor) -> None:
-        self.model, self.guess, self.informative = model, guess, informative
+    def __init__(self, model: Variational, guess: Tensor) -> None:
+        self.model, self.guess = model, guess.nan_to_num()
         self.sites: Tensor | None = None
 
     @torch.no_grad()
@@ -313,13 +310,20 @@ class _Solver:
             def expected(m: Tensor, v: Tensor) -> Tensor:
                 return weight * model.likelihood.data_terms(m + mean, v + unexplained, y).sum()
 
-            if afresh or self.sites is None:  # what each point asks for, if it had its way
-                small = 1e-4 * variances_of(model.kernel, model.X).expand_as(mean)
-                self.sites = sites_for(expected, self.guess, small)[1] * self.informative
+            def starts() -> Iterator[Tensor]:
+                yield from [] if afresh or self.sites is None else [self.sites]
+                # What each point asks for if it has its way, where the data give a hint.
+                hinted = self.guess.any(-1, keepdim=True)
+                small = 1e-4 * variances_of(model.kernel, model.X).expand_as(mean).minimum(
+                    self.guess.var(correction=0) + 1e-30
+                )
+                yield sites_for(expected, (self.guess - mean) * hinted, small)[1] * hinted
+                yield mean.new_zeros(2, *mean.shape)
+
             tolerance = (
                 max(1e-6, 1e-9 * y.numel()) if y.dtype == torch.float64 else 1e-5 * y.numel()
             )
             regress = partial(regress_whitened, blocks)
-            self.sites, found, converged = optimize_sites(regress, expected, self.sites, tolerance)
+            self.sites, found, converged = optimize_sites(regress, expected, starts(), tolerance)
             model._set_q(found.state[0], inverse_factor(found.state[1]))
         return converged

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..checks import as_targets, has_nan
+from ..checks import as_targets, has_nan, seen_points
 from ..conditioning import Conditional, extend
 from ..gram import batch_dims
 from ..kernels import Constant, Kernel
@@ -51,6 +51,7 @@ class Snapshot:
         return lambda X: self.with_mean(sampled(X.to(self.belief.X)).to(X), X)
 
     def component(self, X: Tensor, observer: Callable[[Tensor], Likelihood]) -> Component:
+        X = X.clone()  # samples are drawn later, when the caller may have changed it
         loc, var = self.belief(X)
         few = loc.shape[-1] <= 4096  # enough for an exact joint sample
         return Component(
@@ -101,6 +102,7 @@ def _parts(whole: Snapshot) -> dict[str, Snapshot]:
     return parts
 
 # %% ../../nbs/api/posterior/04_posterior.ipynb #c0c90013
+@torch.no_grad()
 def _updated(old: Snapshot, X: Any, y: Any, noise: Any) -> Snapshot:
     if old.noise is None or old.y is None:
         raise ValueError("Only a regression model has a closed-form update: use set_data and fit.")
@@ -114,7 +116,7 @@ def _updated(old: Snapshot, X: Any, y: Any, noise: Any) -> Snapshot:
     if old.belief.S is not None:
         belief = absorb(old.belief, X, residual, noise, old.inflate)
     else:
-        seen = (~y.isnan().reshape(-1, y.shape[-1]).all(0)).nonzero()[:, 0]
+        seen = seen_points(y)
         if has_nan(y[..., seen]) or noise.dim() >= old.belief.L.dim():
             raise ValueError(
                 "The outputs differ in their noise or in what they lack: use set_data."
@@ -128,6 +130,7 @@ def _updated(old: Snapshot, X: Any, y: Any, noise: Any) -> Snapshot:
     )
 
 # %% ../../nbs/api/posterior/04_posterior.ipynb #f2b19b99
+@torch.no_grad()
 def _left_out(of: Snapshot) -> Component:
     X, y, noise = of.X, of.y, of.noise
     if y is None or (noise is None and of.belief.S is None):
@@ -143,7 +146,7 @@ def _left_out(of: Snapshot) -> Component:
     else:  # a missing target has nothing to leave out, and gets the ordinary prediction
         seen = ~y.isnan()
         loc, var = (part.clone() for part in of.belief(X)) if has_nan(y) else (0 * y, 0 * y)
-        factored = seen[..., seen.reshape(-1, y.shape[-1]).any(0)]
+        factored = seen[..., seen_points(y)]
         loc[seen], var[seen] = (part[factored].to(y) for part in left_out_exactly(of.belief))
         var = (var - noise * seen).clamp(min=0)
     loc = loc + mean

@@ -104,7 +104,7 @@ class _Summaries(TorchDistribution):
     def probs(self) -> Tensor:
         "The probability of a 1, or of each class along a last axis."
         if not hasattr(self._likelihood, "predictive_probs"):
-            raise AttributeError("Only a Binary or MultiClass prediction has probs: use log_prob.")
+            raise AttributeError("Only a Binary or MultiClass prediction has probs and a mode.")
         probs = self._each("predictive_probs").mean(0)
         return probs if self._likelihood.latents is None else probs.mT
 
@@ -117,8 +117,9 @@ class _Summaries(TorchDistribution):
 
     def _values(self, y: Any) -> Tensor:
         y, count = as_tensor(y, "y").to(self.components[0].loc), self.batch_shape[-1]
-        if y.dim() and (
-            y.shape[-1] not in (1, count) or (count > 1 and y.shape[-2:] == (count, 1))
+        pairs = zip(reversed(y.shape), reversed(self.batch_shape), strict=False)
+        if any(size not in (1, own) for size, own in pairs) or (
+            count > 1 and y.shape[-2:] == (count, 1)
         ):
             raise ValueError(
                 f"y has shape {tuple(y.shape)} but the prediction has {tuple(self.batch_shape)}: "

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..checks import check_memory, has_nan, is_transformed
+from ..checks import check_memory, has_nan, is_transformed, seen_points
 from ..gram import Gram, Pullback, dense, differentiate_plainly, outer
 from pyrogp.linalg import (
     add_to_diagonal,
@@ -141,7 +141,7 @@ def leave_out(
     "Drop the points that no output has, and make the other missing entries inert."
     rows, complete = None, not is_transformed() and not has_nan(residual)
     if not complete and not is_transformed():
-        rows = (~residual.isnan().reshape(-1, gram.shape[-1]).all(0)).nonzero()[:, 0]
+        rows = seen_points(residual)
         noise = noise[..., rows] if noise.shape[-1:] == gram.shape[-1:] else noise
         gram, residual = gram.select(rows), residual[..., rows]
         complete = not has_nan(residual)

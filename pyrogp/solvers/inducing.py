@@ -214,7 +214,7 @@ class _Marginals(torch.autograd.Function):
             changes.append(change)
             if (
                 projections.keeps
-                and change.shape[:-1].numel() * math.prod(projections.gram.shape[-2:]) <= 2**23
+                and math.prod(change.shape[:-1]) * math.prod(projections.gram.shape[-2:]) <= 2**23
             ):
                 ctx.moved[rows.start] = moved
         ctx.save_for_backward(C, m, S, *rest)

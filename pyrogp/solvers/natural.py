@@ -59,7 +59,7 @@ def _extrapolate(history: list[tuple[Tensor, Tensor]], at: Regressed) -> Tensor:
 def optimize_sites(
     regress: Callable[[Tensor], Regressed | None],  # None if the sites give no valid posterior
     expected: Callable[[Tensor, Tensor], Tensor],  # ΣE, from the means and the variances
-    sites: Tensor,  # where to start
+    starts: Iterable[Tensor],  # sites to start from; the first that is valid is used
     tolerance: float,  # the gain in nats below which to stop
     max_steps: int = 200,
 ) -> tuple[Tensor, Regressed, bool]:
@@ -72,11 +72,11 @@ def optimize_sites(
         elbo = total - found.divergence
         return elbo if math.isfinite(elbo + target.sum().item()) else -math.inf, found, target
 
-    elbo, found, target = evaluate(sites)
-    if elbo == -math.inf:
-        sites = torch.stack([sites[0].abs(), sites[1]])
+    for sites in starts:
         elbo, found, target = evaluate(sites)
-    if elbo == -math.inf:
+        if elbo > -math.inf:
+            break
+    else:
         raise NotCovarianceError(
             "The variational posterior is not finite at these hyperparameters."
         )
