@@ -37,6 +37,7 @@ from pyrogp.linalg import (
     solve_upper,
     to_columns,
 )
+from .solvers.dense import factor
 
 # %% ../nbs/api/10_conditioning.ipynb #82da7026
 def _square_columns(A: Tensor, full_cov: bool) -> Tensor:
@@ -135,7 +136,7 @@ def prior_factor(kernel: Callable[..., Tensor], X: Tensor, jitter: float) -> Ten
     gram = gram_of(kernel, X)
     job = f"The kernel matrix of {gram.shape[-1]:,} points"
     check_memory(torch.Size(gram.shape).numel(), X, job, "condition on fewer points")
-    return factorize(lambda: dense(gram, lower=True), jitter, X.dtype)[0]
+    return factor(gram, jitter)
 
 # %% ../nbs/api/10_conditioning.ipynb #c2923045
 def _checked(value: Any, name: str, *shape: int, leading: bool = True) -> Tensor:

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['solve_lower', 'solve_upper', 'to_columns', 'from_columns', 'lower_product', 'mirror', 'NotCovarianceError',
-           'is_native', 'as_array', 'try_cholesky', 'add_to_diagonal', 'factorize', 'invert_in_place', 'row_blocks',
-           'cut']
+           'is_native', 'as_array', 'try_cholesky', 'twice_matrix_gradient', 'add_to_diagonal', 'factorize',
+           'invert_in_place', 'row_blocks', 'cut']
 
 # %% ../nbs/api/02_linalg.ipynb #14a44371
 import math
@@ -53,13 +53,17 @@ def lower_product(A: Tensor, B: Tensor, left: str = "full") -> Tensor:
     result = A.new_zeros(*torch.broadcast_shapes(A.shape[:-2], B.shape[:-2]), size, size)
     for top, bottom in pairwise(size * i // bands for i in range(bands + 1)):
         inner = slice(top if left == "upper" else 0, bottom if left == "lower" else None)
-        result[..., top:bottom, :bottom] = A[..., top:bottom, inner] @ B[..., inner, :bottom]
+        band, right = A[..., top:bottom, inner], B[..., inner, :bottom]
+        if result.dim() == 2 and not torch.is_grad_enabled():
+            result[top:bottom, :bottom].addmm_(band, right)
+        else:
+            result[..., top:bottom, :bottom] = band @ right
     return result
 
 # %% ../nbs/api/02_linalg.ipynb #49ab2381
 def mirror(matrix: Tensor) -> Tensor:
     "The symmetric matrix with the same lower triangle."
-    return matrix.tril() + matrix.tril(-1).mT
+    return matrix.tril().add_(matrix.tril(-1).mT)
 
 # %% ../nbs/api/02_linalg.ipynb #1bb5d720
 def _jitter_levels(jitter: float, dtype: torch.dtype, bare_first: bool) -> Iterator[float]:
@@ -127,6 +131,11 @@ def try_cholesky(matrix: Tensor) -> Tensor | None:
     torch.linalg.cholesky_ex(by_columns, upper=True, out=(by_columns, info))
     return None if (info.any() if info.dim() else info).item() else matrix
 
+# %% ../nbs/api/02_linalg.ipynb #7593a6ee
+def twice_matrix_gradient(L: Tensor, to_L: Tensor) -> Tensor:
+    "Twice the gradient to a matrix, given the gradient to its factor."
+    return solve_upper(L, solve_upper(L, mirror(lower_product(L.mT, to_L, left="upper"))).mT).mT
+
 # %% ../nbs/api/02_linalg.ipynb #fddbb144
 class _Cholesky(torch.autograd.Function):
     @staticmethod
@@ -140,8 +149,7 @@ class _Cholesky(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, to_L: Tensor) -> Tensor:
         (L,) = ctx.saved_tensors
-        middle = mirror(lower_product(L.mT, to_L, left="upper"))
-        return 0.5 * solve_upper(L, solve_upper(L, middle).mT)
+        return 0.5 * twice_matrix_gradient(L, to_L)
 
 # %% ../nbs/api/02_linalg.ipynb #6cae4dee
 def add_to_diagonal(matrix: Tensor, amount: Tensor) -> Tensor:

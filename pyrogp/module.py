@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from torch.distributions import constraints, transform_to
 from torch.distributions.constraints import Constraint
 
-from .checks import as_tensor
+from .checks import as_tensor, is_transformed
 from .supports import map_tensors
 
 # %% ../nbs/api/05_module.ipynb #219f7d26
@@ -141,6 +141,29 @@ def _unconstrain(value: Any, constraint: Constraint, name: str) -> Tensor:
         raise ValueError(f"{name} is {describe(value)}, but it must be finite and {constraint}.")
     return raw.clone(memory_format=torch.contiguous_format)
 
+# %% ../nbs/api/05_module.ipynb #b15400e2
+class _LowerCholesky(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, raw: Tensor) -> Tensor:
+        value = raw.tril()
+        value.diagonal(0, -2, -1).exp_()
+        ctx.save_for_backward(raw)
+        return value
+
+    @staticmethod
+    def backward(ctx: Any, to_value: Tensor) -> Tensor:
+        to_raw = to_value.tril()
+        to_raw.diagonal(0, -2, -1).mul_(ctx.saved_tensors[0].diagonal(0, -2, -1).exp())
+        return to_raw
+
+# %% ../nbs/api/05_module.ipynb #ce796ebb
+def _constrain(raw: Tensor, constraint: Constraint) -> Tensor:
+    if constraint is constraints.positive:
+        return raw.exp()
+    if constraint is constraints.lower_cholesky and not is_transformed():
+        return _LowerCholesky.apply(raw)
+    return transform_to(constraint)(raw)
+
 # %% ../nbs/api/05_module.ipynb #003340d3
 def describe(value: Tensor) -> str:
     "A few numbers in full, or the shape of many."
@@ -180,9 +203,7 @@ class Module(PyroModule):
         if name in self._pyro_params:
             constraint, event_dim = self._pyro_params[name]
             raw = _for_tracer(state["_parameters"][name + "_unconstrained"])
-            value = (
-                raw.exp() if constraint is constraints.positive else transform_to(constraint)(raw)
-            )
+            value = _constrain(raw, constraint)
             if announcing:
                 return announce(self._full_name(name), value, raw, constraint, event_dim)
             if value is not raw:

@@ -56,14 +56,18 @@ def _score(
     "The log density of each output, and with the `prior` variances the trace term."
     Phi, b, weights, r = _summarize(projections, noise, residual)
     small = log_densities(given(Phi), Phi.new_ones(()), b, Options(0.0, share=-1))
-    logs = torch.where(weights > 0, weights / (2 * math.pi), 1).log()
-    count = 1 if weights.dim() else r.shape[-1]
-    values = (
-        logs.sum(-1) * count - (r * r * weights).sum(-1) + b.shape[-1] * math.log(2 * math.pi)
-    ) / 2 - small
+    log_2pi, count = math.log(2 * math.pi), r.shape[-1]
+    if weights.dim():
+        fit = (torch.where(weights > 0, weights / (2 * math.pi), 1).log() - r * r * weights).sum(-1)
+    else:
+        fit = (weights.log() - log_2pi) * count - (r * r).sum(-1) * weights
+    values = torch.add(b.shape[-1] * log_2pi / 2 - small, fit, alpha=0.5)
     if prior is None:
         return values.to(residual), None
-    unexplained = (prior.double() * weights).sum(-1) - Phi.diagonal(0, -2, -1).sum(-1)
+    total = (
+        (prior * weights).sum(-1) if weights.dim() else prior.sum(-1, dtype=torch.float64) * weights
+    )
+    unexplained = total - Phi.diagonal(0, -2, -1).sum(-1)
     return values.to(residual), unexplained.clamp(min=0).expand(values.shape).sum().to(residual) / 2
 
 # %% ../../nbs/api/models/07_sgpr.ipynb #71c43dc7

@@ -59,7 +59,10 @@ class VariationalGP(Variational):
             if S is not None:
                 var, cost = coloured_variances(L, S), white_divergence(m, S)
         elif S is not None:
-            var, cost = (S * S).sum(-1), divergence(gram_of(self.kernel, self.X), m, S, self.jitter)
+            var, cost = (
+                S.square().sum(-1),
+                divergence(gram_of(self.kernel, self.X), m, S, self.jitter),
+            )
         return self._rows(self._add_mean(loc, self.X), rows, -1), self._rows(var, rows, -1), cost
 
     def _design(self) -> tuple[Any, Tensor | float]:
