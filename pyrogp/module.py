@@ -157,7 +157,7 @@ class _LowerCholesky(torch.autograd.Function):
         return to_raw
 
 # %% ../nbs/api/05_module.ipynb #ce796ebb
-def _constrain(raw: Tensor, constraint: Constraint) -> Tensor:
+def _constrain(raw: Tensor, constraint: Constraint) -> Any:
     if constraint is constraints.positive:
         return raw.exp()
     if constraint is constraints.lower_cholesky and not is_transformed():
