@@ -76,7 +76,7 @@ def _descend(
     objective: Objective, plan: Plan, args: tuple[Any, ...], tolerance: float
 ) -> Generator[float, None, str | None]:
     "Yield the loss at each step. Return None on convergence, and else what went wrong."
-    solved, scales, settled = set(plan.solved), plan.scales(), [True]
+    solved, scales, settled = set(plan.solved), plan.scales(), True
     mixed, directions = plan.directions() or ([], torch.zeros(0, 0))
     apart = solved | set(mixed)
     free = mixed + [p for p in objective.parameters if p not in apart and p.isfinite().all()]
@@ -92,11 +92,12 @@ def _descend(
         return np.concatenate([matrix @ vector[:split], (scale * vector)[split:]])
 
     def loss_at(x: np.ndarray) -> float:
+        nonlocal settled
         for p, values in zip(
             free, torch.from_numpy(origin + natural(x, block)).split(sizes), strict=False
         ):
             p.data.copy_(values.view(p.shape))
-        settled[0] = plan.solve is None or plan.solve(False)
+        settled = plan.solve is None or plan.solve(False)
         return objective.evaluate(*args).item()
 
     def evaluate(x: np.ndarray) -> Point:
@@ -114,7 +115,7 @@ def _descend(
         converged = end.value
     finally:
         loss_at(best.x)
-    if not settled[0]:
+    if not settled:
         return "the variational belief did not settle, as can happen with heavy-tailed noise."
     return None if converged else "no step lowers the loss, though its gradient is not zero."
 

@@ -111,15 +111,15 @@ class _WithData(Parameterized):
         if hasattr(type(self.kernel), "check"):
             self.kernel.check(X)  # type: ignore[attr-defined]
         several = getattr(self.kernel, "latent_shape", ())
-        outputs = vars(self).get("latent_shape", several if y is None else y.shape[:-1])
-        if (
-            several
-            and outputs[-1:] != several
-            and ("latent_shape" in vars(self) or not hasattr(self, "_latent"))
-        ):
+        outputs = self._function_shape(y)
+        if several and outputs is not None and outputs[-1:] != several:
             raise ValueError(
                 f"The kernel has {several[0]} parts but the model has {tuple(outputs)} functions."
             )
+
+    def _function_shape(self, y: Tensor | None) -> torch.Size | None:
+        "The axes over the model's separate functions, if they are known yet."
+        return None if y is None else y.shape[:-1]
 
     def _try_out(self, *more: Callable[[Tensor], Any]) -> None:
         "Run the kernel on two points, so that it finds a mismatch with X before any real work."

@@ -104,7 +104,8 @@ class Regression(_Marginalized):
         return loc, add_to_diagonal(cov.clone(), noise) if full_cov else cov + noise
 
     def _observation(self) -> dict[str, Any]:
-        return {"likelihood": known_noise(self._noise()), "noise": self._noise()}
+        noise = self._noise()
+        return {"likelihood": known_noise(noise), "noise": noise}
 
     def _plan(self) -> Plan:
         y = self._targets().detach()

@@ -167,13 +167,13 @@ def mean_directions(model: Any, shape: torch.Size) -> tuple[list[Tensor], Tensor
 def _start_mean(model: Any, y: Tensor) -> Tensor:
     "Move a small mean function towards `y` by least squares, and return what is left of `y`."
     left = y - model._add_mean(torch.zeros_like(y), model.X)
-    if found := mean_directions(model, y.shape):
-        (parameters, directions, moves), seen = found, ~left.flatten().isnan()
-        step = torch.linalg.pinv(moves[seen], rtol=1e-6) @ left.flatten()[seen]
-        for p, change in zip(
-            parameters, (directions @ step).split([p.numel() for p in parameters]), strict=True
-        ):
-            p += change.view(p.shape)
+    if (found := mean_directions(model, y.shape)) is None:
+        return left
+    (parameters, directions, moves), seen = found, ~left.flatten().isnan()
+    step = torch.linalg.pinv(moves[seen], rtol=1e-6) @ left.flatten()[seen]
+    changes = (directions @ step).split([p.numel() for p in parameters])
+    for p, change in zip(parameters, changes, strict=True):
+        p += change.view(p.shape)
     return y - model._add_mean(torch.zeros_like(y), model.X)
 
 # %% ../../nbs/api/models/03_start.ipynb #7c839c0c

@@ -83,6 +83,9 @@ class _Belief(GPModel):
                 "leave latent_shape out, to get one function for each output."
             )
 
+    def _function_shape(self, y: Tensor | None) -> torch.Size | None:
+        return getattr(self, "latent_shape", None)
+
     def _support(self) -> Tensor:
         raise NotImplementedError
 
@@ -152,11 +155,12 @@ class _Sites(_Belief):
         return 1.0 if rows is None else self.X.shape[self._axis] / len(rows)
 
     def _prior(self) -> _Prior:
-        support, gram = self._support(), gram_of(self.kernel, self._support())
-        shape = torch.Size((*self.latent_shape, gram.shape[-1]))
+        support = self._support()
+        gram = None if self.whiten else gram_of(self.kernel, support)
+        shape = torch.Size((*self.latent_shape, support.shape[self._axis]))
 
         def log_density(values: Tensor) -> Tensor:
-            if self.whiten:
+            if gram is None:
                 return dist.Normal(0.0, 1.0, validate_args=False).log_prob(values).sum(-1)
             return log_densities(gram, values.new_zeros(()), values, Options(self.jitter, False))
 
