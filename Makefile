@@ -29,6 +29,7 @@ export: $(READY)  # after editing a notebook
 	$(RUN)/python -m tools.readme
 
 benchmark: $(READY)
+	$(RUN)/pip install --quiet --constraint constraints.txt --editable ".[benchmark]"
 	$(RUN)/python -m benchmarks $(if $(DATA),--data $(DATA)) --save nbs/explanations/speed.json
 
 # The site needs Quarto, which micromamba fetches unless it is installed, and KaTeX from npm.

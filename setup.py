@@ -19,6 +19,7 @@ setup(
     extras_require={
         "notebooks": notebooks,
         "dev": notebooks + settings["dev_requirements"].split(),
+        "benchmark": settings["benchmark_requirements"].split(),
     },
     packages=find_packages(include=["pyrogp", "pyrogp.*"]),
     package_data={"pyrogp": ["py.typed"]},

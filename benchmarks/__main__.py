@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import exact, fitting, models
+from benchmarks import exact, fitting, guides, markov, models
 
 SIMULATED = [
     exact.exact_step,
@@ -19,8 +19,13 @@ SIMULATED = [
     models.variational_step,
     models.prediction,
     models.nuts_gradient,
+    guides.guide_step,
+    guides.compile_time,
+    markov.markov_fit,
+    markov.markov_accuracy,
+    markov.markov_scaling,
 ]
-ON_DATA = [fitting.classification_fit]
+ON_DATA = [fitting.classification_fit, markov.binary_panels]
 
 
 def describe_run(dtype: str) -> str:

@@ -4,6 +4,7 @@ Each job runs in a process of its own. In a shared one, the state that one libra
 memory allocator changes the next one's time by a third or more.
 """
 
+import math
 import multiprocessing
 import resource
 import statistics
@@ -38,11 +39,11 @@ class Row:
     @property
     def ratio(self) -> float:
         peers = [value for name, value in self.values.items() if name != "pyrogp"]
-        return min(peers) / self.values["pyrogp"]
+        return min(peers, default=math.nan) / self.values["pyrogp"]
 
     def __str__(self) -> str:
         values = "  ".join(f"{name} {value:.4g}" for name, value in self.values.items())
-        verdict = "" if self.ratio >= self.goal else f"  BELOW {self.goal:g}x"
+        verdict = f"  BELOW {self.goal:g}x" if self.ratio < self.goal else ""
         return f"{self.case:<48} {self.ratio:6.2f}x  {values} {self.unit}{verdict}"
 
 

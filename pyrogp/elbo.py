@@ -21,6 +21,8 @@ from pyro.poutine.util import prune_subsample_sites, site_is_subsample
 from pyro.util import check_model_guide_match, check_site_shape
 from torch import Tensor
 
+from .checks import is_compiling
+
 # %% ../nbs/api/20_elbo.ipynb #0e4489c0
 def _total(values: Tensor, site: Any) -> Tensor:
     "The sum of a site's terms, after its minibatch weight and its mask."
@@ -37,7 +39,10 @@ def _divergence(q: Any, p: Any, parents_first: bool) -> Tensor:
     base = q["fn"]
     while hasattr(base, "base_dist"):
         base = base.base_dist
-    same_weight = q["mask"] is p["mask"] and torch.as_tensor(q["scale"] == p["scale"]).all()
+    same_scale = q["scale"] is p["scale"] or q["scale"] == p["scale"]
+    if isinstance(same_scale, Tensor):
+        same_scale = not is_compiling() and same_scale.all()
+    same_weight = q["mask"] is p["mask"] and same_scale
     if parents_first and same_weight and not isinstance(base, dist.Delta):
         with suppress(NotImplementedError):
             return _total(torch.distributions.kl_divergence(q["fn"], p["fn"]), q)

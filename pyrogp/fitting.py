@@ -92,21 +92,23 @@ def _descend(
         return np.concatenate([matrix @ vector[:split], (scale * vector)[split:]])
 
     def loss_at(x: np.ndarray) -> float:
-        nonlocal settled
+        nonlocal settled, latest
+        latest = x * math.nan  # until the work is done
         for p, values in zip(
             free, torch.from_numpy(origin + natural(x, block)).split(sizes), strict=False
         ):
             p.data.copy_(values.view(p.shape))
         settled = plan.solve is None or plan.solve(False)
-        return objective.evaluate(*args).item()
+        loss, latest = objective.evaluate(*args).item(), x
+        return loss
 
     def evaluate(x: np.ndarray) -> Point:
         value = _or_infinity(lambda: loss_at(x))
         gradient = flat([torch.zeros_like(p) if p.grad is None else p.grad for p in free])
         return Point(x, value, natural(gradient, block.T))
 
-    best = evaluate(np.zeros(len(origin)))
-    search = lbfgs(evaluate, best, tolerance)
+    best = evaluate(latest := np.zeros(len(origin)))
+    search = lbfgs(evaluate, best, tolerance, plan.resolution)
     try:
         while True:
             yield best.value
@@ -114,7 +116,10 @@ def _descend(
     except StopIteration as end:
         converged = end.value
     finally:
-        loss_at(best.x)
+        if not np.array_equal(latest, best.x):
+            loss_at(best.x)
+    if settled and plan.refine():
+        return (yield from _descend(objective, plan, args, tolerance))
     if not settled:
         return "the variational belief did not settle, as can happen with heavy-tailed noise."
     return None if converged else "no step lowers the loss, though its gradient is not zero."
@@ -165,10 +170,11 @@ def fit(
             f"max_steps is {max_steps} and tolerance is {tolerance}: pass positive numbers."
         )
     started, losses = time.perf_counter(), list[float]()
-    with module.fit_plan() if hasattr(module, "fit_plan") else nullcontext(Plan()) as plan:
-        objective = Objective(module)
+    with module.fit_plan(*args) if hasattr(module, "fit_plan") else nullcontext(Plan()) as plan:
+        objective = Objective(module, plan.loss)
         _choose_start(objective, plan, args)
-        random = objective.evaluate(*args) != objective.evaluate(*args)
+        first = objective.evaluate(*args)
+        random = plan.loss is None and first != objective.evaluate(*args)
         objective.penalty = None if random else plan.penalty
         steps = (_anneal if random else _descend)(
             objective, plan, args, tolerance * max(1, plan.size / 1000)

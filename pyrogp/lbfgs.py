@@ -35,7 +35,11 @@ def _direction(
 
 # %% ../nbs/api/23_lbfgs.ipynb #4be346fc
 def _line_search(
-    evaluate: Callable[[np.ndarray], Point], start: Point, direction: np.ndarray, step: float
+    evaluate: Callable[[np.ndarray], Point],
+    start: Point,
+    direction: np.ndarray,
+    step: float,
+    resolution: float,
 ) -> Point:
     slope, short, long, best = start.gradient.dot(direction), 0.0, math.inf, start
     for _ in range(25):
@@ -53,13 +57,16 @@ def _line_search(
         else:  # the lowest point of a parabola through what is known
             excess = trial.value - start.value - step * slope
             step *= min(0.5, max(0.1, -step * slope / (2 * excess))) if excess > 0 else 0.5
-        if -step * slope < 1e-13 * (1 + abs(start.value)) or long - short < 0.1 * short:
+        if (
+            -step * slope < max(resolution, 1e-13 * (1 + abs(start.value)))
+            or long - short < 0.1 * short
+        ):
             break
     return best
 
 # %% ../nbs/api/23_lbfgs.ipynb #d4c4e5d0
 def lbfgs(
-    evaluate: Callable[[np.ndarray], Point], point: Point, tolerance: float
+    evaluate: Callable[[np.ndarray], Point], point: Point, tolerance: float, resolution: float = 0.0
 ) -> Generator[Point, None, bool]:
     "Yield better and better points. Return whether the last is a minimum."
     pairs: deque[tuple[np.ndarray, np.ndarray, float]] = deque(
@@ -70,9 +77,15 @@ def lbfgs(
         direction = _direction(point.gradient, pairs)
         if pairs:
             expected_gain = -point.gradient.dot(direction) / 2
+        if expected_gain < resolution / 10 and len(pairs) > min(len(point.x), 10):
+            break
         longest = np.abs(direction).max()
         new = _line_search(
-            evaluate, point, direction, min(1, 2 / longest) if pairs else 0.5 / longest
+            evaluate,
+            point,
+            direction,
+            min(1, 2 / longest) if pairs else 0.5 / longest,
+            resolution / 10,
         )
         if new is point:
             if not pairs or expected_gain < 1e-3 * tolerance:

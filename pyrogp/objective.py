@@ -65,7 +65,7 @@ class Objective:
         self.parameters: dict[Tensor, None] = {}  # an ordered set
         self.good: list[tuple[Tensor, Tensor]] | None = None
         self._own = module.parameters if isinstance(module, nn.Module) else tuple
-        self._module, self._finder, self._direct, self._traced = (
+        self.module, self._finder, self._direct, self._traced = (
             module,
             _Finder(self.add),
             None,
@@ -91,8 +91,8 @@ class Objective:
             validate = first and pyro.infer.is_validation_enabled()
             loss = negative_elbo(self.model, self.guide, *args, validate=validate)
         self._traced = True
-        if first and alone and hasattr(self._module, "direct_loss"):
-            self._direct = self._module.direct_loss(self._finder.sites)
+        if first and alone and hasattr(self.module, "direct_loss"):
+            self._direct = self.module.direct_loss(self._finder.sites)
         return loss
 
     def evaluate(self, *args: Any) -> Tensor:
@@ -122,8 +122,8 @@ class Objective:
 
     def finish(self) -> None:
         "Leave the module so that its attributes read as their estimates."
-        if hasattr(self._module, "set_mode"):
-            self._module.set_mode("guide")
+        if hasattr(self.module, "set_mode"):
+            self.module.set_mode("guide")
 
 # %% ../nbs/api/21_objective.ipynb #01c4dd65
 def numerical_cause(error: BaseException) -> str | None:

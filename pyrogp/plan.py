@@ -27,6 +27,12 @@ class Plan:
     # says whether it got there. Given True, it forgets its earlier solutions first.
     solve: Callable[[bool], bool] | None = None
     solved: Sequence[Tensor] = ()
+    # A loss with no randomness, in place of the ELBO. It leaves its own gradient in the parameters.
+    loss: Callable[..., Tensor] | None = None
+    # The gain in nats that an inexact `solve` can hide.
+    resolution: float = 0.0
+    # After the search, makes the loss more exact if that would matter, and says whether it did.
+    refine: Callable[[], bool] = lambda: False
     # Zero as a rule, and growing where the loss would drown in rounding error.
     penalty: Callable[[], Tensor] | None = None
     # Why the result should not be trusted although the search ended well, if there is a reason.

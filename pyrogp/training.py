@@ -8,84 +8,15 @@ __all__ = ['train']
 # %% ../nbs/api/22_training.ipynb #81c6e969
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from itertools import count, repeat
+from contextlib import closing
+from itertools import repeat
 from typing import Any
 
-import pyro
 import torch
-from pyro.optim import PyroOptim
-from torch import Tensor
-from torch.optim import Optimizer
 
+from .compiling import CompiledStepper
 from .objective import Objective, numerical_cause, progress_bar
-
-# %% ../nbs/api/22_training.ipynb #822d3d45
-class _Adam:
-    "Torch's fused Adam kernel at its defaults. `torch.optim.Adam` costs a small step a fifth more."
-
-    def __init__(self) -> None:
-        self.states: dict[int, tuple[Iterator[int], Tensor, Tensor]] = {}
-
-    def __call__(self, parameters: list[Any]) -> None:
-        groups: dict[Any, list[Any]] = {}
-        for p in parameters:
-            if id(p) not in self.states:
-                self.states[id(p)] = count(1), p.new_zeros(p.shape), p.new_zeros(p.shape)
-            steps, *moments = self.states[id(p)]
-            groups.setdefault((next(steps), p.device, p.dtype), []).append(
-                (p, p.data.contiguous(), p.grad.contiguous(), *moments)
-            )
-        for (step, device, _), group in groups.items():
-            counts = [torch.scalar_tensor(step, dtype=torch.float32, device=device)] * len(group)
-            owners, values, gradients, means, squares = zip(*group, strict=True)
-            torch._fused_adam_(values, gradients, means, squares, [], counts, **_ADAM)
-            for p, value in zip(owners, values, strict=True):
-                if not p.is_contiguous():  # the kernel ignores strides, so it was given a copy
-                    p.data.copy_(value)
-
-# %% ../nbs/api/22_training.ipynb #c8e653ff
-_ADAM: Any = {
-    "lr": 0.01,
-    "beta1": 0.9,
-    "beta2": 0.999,
-    "eps": 1e-8,
-    "weight_decay": 0.0,
-    "amsgrad": False,
-    "maximize": False,
-}
-
-# %% ../nbs/api/22_training.ipynb #38c9fdf8
-class _Stepper:
-    "Any kind of optimizer, kept up to date with the parameters that an objective finds."
-
-    def __init__(self, optimizer: Any, objective: Objective) -> None:
-        self.optimizer, self.objective = _Adam() if optimizer is None else optimizer, objective
-        self.offered: set[Tensor] = set()
-        if isinstance(optimizer, Optimizer):
-            # What exists already and is not in the optimizer was left out on purpose.
-            self.offered = {*objective.parameters, *pyro.get_param_store()._params.values()}
-            objective.add(p for group in optimizer.param_groups for p in group["params"])
-            self.offered |= {*objective.parameters}
-        elif not callable(self.optimizer):
-            raise ValueError(f"optimizer is {optimizer!r}: pass a torch or a Pyro optimizer.")
-
-    def step(self, args: Iterable[Any]) -> float:
-        loss = self.objective.evaluate(*args)
-        parameters = [p for p in self.objective.parameters if p.grad is not None]
-        if isinstance(self.optimizer, PyroOptim | _Adam):
-            self.optimizer(parameters)
-        elif parameters:
-            self._offer([p for p in self.objective.parameters if p not in self.offered])
-            ready = [loss]
-            self.optimizer.step(lambda: ready.pop() if ready else self.objective.evaluate(*args))
-        return loss.item()
-
-    def _offer(self, new: list[Tensor]) -> None:
-        if not isinstance(self.optimizer, Optimizer):
-            self.optimizer = self.optimizer(new)
-        elif new:
-            self.optimizer.param_groups[0]["params"].extend(new)
-        self.offered.update(new)
+from .stepping import Stepper
 
 # %% ../nbs/api/22_training.ipynb #6409b776
 def _endless(batches: Iterable[Any]) -> Iterator[Any]:
@@ -135,15 +66,16 @@ def train(
     *,
     batches: Iterable[Any] | None = None,  # tuples of arguments for the model and the guide
     batch_size: int | None = None,  # or, for a variational GP, minibatches of its own data
+    compile: bool = False,  # worth its seconds of compiling for many steps of a small model
 ) -> list[float]:  # the loss before each step
     "Optimize the parameters of a model and its guide."
     if not hasattr(num_steps, "__index__") or num_steps < 0:
         raise ValueError(f"num_steps is {num_steps!r}: pass a whole number that is zero or more.")
     objective = Objective(gpmodule, loss_fn, retain_graph)
-    stepper, losses = _Stepper(optimizer, objective), list[float]()
+    stepper, losses = (CompiledStepper if compile else Stepper)(optimizer, objective), list[float]()
     arguments = _arguments(gpmodule, batches, batch_size)
     try:
-        with progress_bar(num_steps) as show:
+        with closing(stepper), progress_bar(num_steps) as show:
             for _ in range(num_steps):
                 losses.append(stepper.step(next(arguments)))
                 show(losses[-1])

@@ -2,7 +2,10 @@
 
 import math
 
+import pyro
+import pyro.distributions as dist
 import torch
+from scipy.optimize import minimize_scalar
 from pyro.infer import TraceMeanField_ELBO
 from torch.distributions import MultivariateNormal
 
@@ -56,3 +59,39 @@ def elbo(model):
 
 def gradients(value, tensors):
     return torch.autograd.grad(value, list(tensors), allow_unused=True, materialize_grads=True)
+
+
+def coin_walk(batch, rows, full_size):
+    """The tutorial's model: coin flips that follow a random walk."""
+    drift = pyro.sample("drift", dist.LogNormal(-1.0, 0.5))
+    state, flips = 0.0, []
+    with pyro.plate("series", full_size, subsample=rows):
+        for t, seen in enumerate(batch):
+            state = pyro.sample(f"state_{t}", dist.Normal(state, drift))
+            flips.append(pyro.sample(f"obs_{t}", dist.Bernoulli(logits=state), obs=seen))
+    return torch.stack(flips)
+
+
+def coin_data(steps, series, drift=None):
+    """Its arguments, for simulated data. The drift is drawn from its prior unless given."""
+    model = pyro.condition(coin_walk, {} if drift is None else {"drift": torch.tensor(drift)})
+    rows = torch.arange(series)
+    return model([None] * steps, rows, series), rows, series
+
+
+def coin_evidence(data):
+    """The highest log p(y, drift) and its drift, by a forward pass over a grid."""
+    grid = torch.linspace(-20, 20, 801, dtype=torch.float64)
+
+    def log_joint(drift):
+        step = dist.Normal(grid[:, None], drift).log_prob(grid).softmax(-1)
+        total = dist.LogNormal(-1.0, 0.5).log_prob(torch.tensor(drift)).item()
+        belief = (grid.abs() < 1e-9).double()
+        for flips in data.double():
+            belief = belief @ step * (grid * (2 * flips[:, None] - 1)).sigmoid()
+            total += belief.sum(-1).log().sum().item()
+            belief = belief / belief.sum(-1, keepdim=True)
+        return total
+
+    best = minimize_scalar(lambda drift: -log_joint(drift), bounds=(0.08, 2))
+    return -best.fun, best.x

@@ -28,7 +28,7 @@ LAYERS = [
     {"solvers"},
     {"conditioning", "posterior"},
     {"models", "easyguide"},
-    {"elbo", "objective", "training", "lbfgs", "fitting"},
+    {"elbo", "objective", "stepping", "recording", "compiling", "training", "lbfgs", "fitting"},
     {"util", "__init__"},
 ]
 

@@ -7,6 +7,9 @@ __all__ = []
 
 # %% ../../nbs/api/easyguide/00_index.ipynb #67c08dbe
 from .easyguide import EasyGuide, easy_guide
+from .gauss_markov import GaussMarkov
 from .group import Group
+from .markov import MarkovGuide
+from .missing import skip_missing
 
-__all__ = ["EasyGuide", "Group", "easy_guide"]
+__all__ = ["EasyGuide", "GaussMarkov", "Group", "MarkovGuide", "easy_guide", "skip_missing"]

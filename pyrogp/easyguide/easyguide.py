@@ -8,8 +8,8 @@ __all__ = ['EasyGuide', 'easy_guide']
 # %% ../../nbs/api/easyguide/03_guide.ipynb #74ec5099
 import re
 from abc import ABCMeta, abstractmethod
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack, nullcontext, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import wraps
 from pkgutil import resolve_name
 from typing import Any
@@ -33,16 +33,8 @@ def _as_one_call(method: Callable[..., Any]) -> Callable[..., Any]:
     def wrapped(self: "EasyGuide", *args: Any, **kwargs: Any) -> Any:
         if self._call is not None:
             return method(self, *args, **kwargs)
-        if self.prototype_trace is None:
-            self._setup_prototype(*args, **kwargs)
-        call = vars(self)["_call"] = Call(self.model, args, kwargs)
-        self.plates.clear()
-        try:
-            with self._pyro_context, call:
-                return method(self, *args, **kwargs)
-        finally:
-            vars(self)["_call"] = None
-            self.plates.clear()
+        with self._calling(args, kwargs):
+            return method(self, *args, **kwargs)
 
     return wrapped
 
@@ -75,6 +67,7 @@ class _Inspecting(Module, metaclass=_Meta):
     "What an EasyGuide knows about its model."
 
     _call: Any = None
+    plates: dict[str, Plate]
     init: Callable[..., Tensor]
 
     def __init__(self, model: Callable[..., Any]) -> None:
@@ -92,6 +85,20 @@ class _Inspecting(Module, metaclass=_Meta):
         self.prototype_trace = trace_prototype(self.model, self.init, *args, **kwargs)
         sites = self.prototype_trace.nodes.values()
         self.frames = {frame.name: frame for site in sites for frame in site["cond_indep_stack"]}
+
+    @contextmanager
+    def _calling(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[None]:
+        "One call of the guide, with these arguments."
+        if self.prototype_trace is None:
+            self._setup_prototype(*args, **kwargs)
+        call = vars(self)["_call"] = Call(self.model, args, kwargs)
+        self.plates.clear()
+        try:
+            with self._pyro_context, call:
+                yield
+        finally:
+            vars(self)["_call"] = None
+            self.plates.clear()
 
     def _sites(self) -> dict[str, Any]:
         if self.prototype_trace is None:
@@ -120,7 +127,7 @@ class EasyGuide(_Inspecting):
     def __init__(self, model: Callable[..., Any]) -> None:
         super().__init__(model)
         self.groups: dict[str, Group] = {}
-        self.plates: dict[str, Plate] = {}
+        self.plates = {}
         self._estimates: dict[str, str] = {}  # the attribute that holds each site's estimate
 
     def __init_subclass__(cls, **kwargs: Any) -> None:

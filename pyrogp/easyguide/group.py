@@ -12,6 +12,7 @@ import pyro
 import torch
 from torch import Tensor
 
+from ..checks import is_compiling
 from ..supports import PointMass, bijection, constrain
 
 # %% ../../nbs/api/easyguide/02_group.ipynb #5a6e50bd
@@ -42,23 +43,31 @@ class _Piece:
         self.event_shape = torch.Size(free_shape[len(fn.batch_shape) :])
         self.size = self.batch_shape.numel() * self.event_shape.numel()
 
-    def unpack(self, flat: Tensor, support: Any) -> PointMass:
-        "The Delta for this site, from its slice of the vector."
+    def shaped(self, flat: Tensor) -> Tensor:
+        "The site's unconstrained value, from its slice of the vector."
         shared = flat.shape[: max(0, flat.dim() - 1 - len(self.batch_shape))]
-        u = flat.reshape(shared + self.batch_shape + self.event_shape)
-        return constrain(u, bijection(support, self.name), self.site["fn"].event_dim)
+        return flat.reshape(shared + self.batch_shape + self.event_shape)
+
+    def unpack(self, flat: Tensor, support: Any) -> PointMass:
+        "The Delta for this site, from the same."
+        return constrain(
+            self.shaped(flat), bijection(support, self.name), self.site["fn"].event_dim
+        )
 
 # %% ../../nbs/api/easyguide/02_group.ipynb #614d6aad
 class Group:
     "Model sites that are guided together. Get one from `EasyGuide.group`."
 
-    def __init__(self, guide: Any, sites: list[Any]) -> None:
+    def __init__(self, guide: Any, sites: list[Any], shared: set[str] | None = None) -> None:
         self.guide, self.prototype_sites = guide, sites
-        shared = set.intersection(*({f.name for f in site["cond_indep_stack"]} for site in sites))
+        if shared is None:  # the plates over which the vector is a batch
+            shared = set.intersection(
+                *({f.name for f in site["cond_indep_stack"]} for site in sites)
+            )
         self.common_frames = [f for f in sites[0]["cond_indep_stack"] if f.name in shared]
         self._own_plates = {f.name for site in sites for f in site["cond_indep_stack"]} - shared
-        self._pieces = [_Piece(site, self.common_frames) for site in sites]
-        self.event_shape = torch.Size([sum(piece.size for piece in self._pieces)])
+        self.pieces = [_Piece(site, self.common_frames) for site in sites]
+        self.event_shape = torch.Size([sum(piece.size for piece in self.pieces)])
 
     @property
     def batch_shape(self) -> torch.Size:
@@ -75,7 +84,7 @@ class Group:
     def sample(
         self,
         guide_name: str,  # the name of the auxiliary site
-        fn: Any,  # its distribution, over unconstrained values, with this group's `event_shape`
+        fn: Any,  # its distribution, over unconstrained values, with as many as this group's `event_shape`
         infer: dict[str, Any] | None = None,
     ) -> tuple[Tensor, dict[str, Tensor]]:  # the vector u, and the value of each model site
         "Draw one vector from `fn`, and unpack it into the model's sites."
@@ -85,16 +94,17 @@ class Group:
                 fn = fn.expand(self.batch_shape)  # a plate with no size does not broadcast
             settings: Any = {**(infer or {}), "is_auxiliary": True}
             u = pyro.sample(guide_name, fn, infer=settings)
-            deltas, values = self._unpack(u), {}
-            for piece in self._pieces:
+            deltas, values = self.unpack(u.flatten(-len(fn.event_shape))), {}
+            for piece in self.pieces:
                 with self.guide._inside(piece.site["cond_indep_stack"]):
                     values[piece.name] = pyro.sample(piece.name, deltas[piece.name])
         return u, values
 
-    def _unpack(self, u: Tensor) -> dict[str, PointMass]:
+    def unpack(self, u: Tensor) -> dict[str, PointMass]:
+        "The Delta for each site, with nothing sampled."
         deltas, waiting = {}, {}
         for piece, flat in zip(
-            self._pieces, u.split([p.size for p in self._pieces], -1), strict=True
+            self.pieces, u.split([p.size for p in self.pieces], -1), strict=True
         ):
             if self.guide._must_ask(piece.site):
                 waiting[piece.name] = piece, flat
@@ -112,13 +122,13 @@ class Group:
         return deltas
 
     def _check(self, fn: Any) -> None:
-        if fn.event_shape != self.event_shape:
+        if not fn.event_shape or fn.event_shape.numel() != self.event_shape[0]:
             raise ValueError(
                 f"Invalid fn.event_shape for group: it is {tuple(fn.event_shape)} but the sites "
                 f"have {self.event_shape[0]} free values. Build fn from group.event_shape, with "
                 ".to_event(1) if its entries are independent."
             )
-        for name in sorted(self._own_plates):
+        for name in [] if is_compiling() else sorted(self._own_plates):  # an eager step came first
             if self.guide.plate(name).selects_rows:
                 raise ValueError(
                     f"The plate {name!r} is subsampled but holds only some of the group's sites: "
@@ -127,4 +137,4 @@ class Group:
 
     def map_estimate(self) -> dict[str, Tensor]:
         "A point estimate for each site of the group."
-        return {piece.name: self.guide.map_estimate(piece.name) for piece in self._pieces}
+        return {piece.name: self.guide.map_estimate(piece.name) for piece in self.pieces}

@@ -210,7 +210,7 @@ class _Trainable(_WithData):
         )
 
     @contextmanager
-    def fit_plan(self, widen: bool = True) -> Iterator[Plan]:
+    def fit_plan(self, *_: Any, widen: bool = True) -> Iterator[Plan]:
         "Advice for `fit`, valid within the context."
         if self._targets().isnan().all():
             raise ValueError("y holds no observations, so there is nothing to fit.")

@@ -251,13 +251,13 @@ class Variational(_Sites):
             yield from zip(order.tensor_split(max(1, -(-count // batch_size))), strict=True)
 
     @contextmanager
-    def fit_plan(self, widen: bool = True) -> Iterator[Plan]:
+    def fit_plan(self, *_: Any, widen: bool = True) -> Iterator[Plan]:
         "As for any model, but in whitened coordinates, whichever the model keeps."
         convert = not self.whiten and all(p.requires_grad for p in self._q_parameters())
         if convert:
             self._convert(whiten=True)
         try:
-            with super().fit_plan(widen) as plan:
+            with super().fit_plan(widen=widen) as plan:
                 yield plan
         finally:
             if convert:
