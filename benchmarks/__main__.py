@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import exact, fitting, guides, markov, models
+from benchmarks import exact, fitting, guides, markov, models, series
 
 SIMULATED = [
     exact.exact_step,
@@ -24,8 +24,11 @@ SIMULATED = [
     markov.markov_fit,
     markov.markov_accuracy,
     markov.markov_scaling,
+    series.series_step,
+    series.series_prediction,
+    series.series_scale,
 ]
-ON_DATA = [fitting.classification_fit, markov.binary_panels]
+ON_DATA = [fitting.classification_fit, markov.binary_panels, series.series_fit]
 
 
 def describe_run(dtype: str) -> str:

@@ -9,9 +9,11 @@ __all__ = ['CompiledStepper']
 import math
 import time
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
+import pyro
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
@@ -46,7 +48,7 @@ def _compile(
                 target.copy_(torch.where(finite, value, target))
         return [torch.where(finite, loss, math.nan), *(gradients if None in settings else [])]
 
-    tensors = [*inputs, *(tensor for state in states for tensor in state)]
+    tensors: Any = [*inputs, *(tensor for state in states for tensor in state)]
     try:
         with (
             torch.no_grad(),
@@ -60,11 +62,13 @@ def _compile(
             fake_tensor.DynamicOutputShapeException | fake_tensor.DataDependentOutputException,
         ):
             raise refusal(
-                "a shape in it depends on a tensor's values, as with a boolean index. poutine.mask can often take its place"
+                "a shape in it depends on a tensor's values, as with a boolean index. "
+                "poutine.mask can often take its place"
             ) from error
         if isinstance(getattr(error, "inner_exception", error), InvalidCxxCompiler):
             raise RuntimeError(
-                "compile=True needs a C++ compiler, and none was found: install g++ or clang++, or pass compile=False."
+                "compile=True needs a C++ compiler, and none was found: install g++ or clang++, "
+                "or pass compile=False."
             ) from error
         raise
 
@@ -82,9 +86,10 @@ class _Variant:
         objective, self.seconds = stepper.objective, list[float]()
         parameters = list(objective.parameters)
         recording = record(loss, parameters, tensors)
+        self.recording, self.calls = recording, 0
         self.used = [parameters[i] for i in recording.used]
-        adams = [adam_of(stepper.optimizer, p) for p in self.used]
-        self.adams: list[Any] = [] if None in adams else adams
+        adams: list[Any] = [adam_of(stepper.optimizer, p) for p in self.used]
+        self.adams: Any = [] if None in adams else adams
         self.states = [[p.detach().clone()] for p in self.used]
         for own, (state, _) in zip(self.states, self.adams, strict=False):
             own += [
@@ -136,6 +141,9 @@ class CompiledStepper(Stepper):
             return loss
         if (variant := self.variants[key]) is None:
             return self._eager(args)
+        variant.calls += 1
+        if variant.calls & (variant.calls - 1) == 0:
+            self._check(variant, tensors, args)
         if len(variant.seconds) >= 6:
             return self._compiled(variant, tensors, args)
         slow, start = (
@@ -171,7 +179,8 @@ class CompiledStepper(Stepper):
     def _new_variant(self, leaves: Sequence[Any], spec: Any, tensors: list[Tensor]) -> _Variant:
         if len(self.variants) >= 8:
             raise refusal(
-                "its batches come in more than eight kinds. Pad them to one shape, and pass numbers that change as tensors"
+                "its batches come in more than eight kinds. Pad them to one shape, and pass "
+                "numbers that change as tensors"
             )
         if isinstance(self.optimizer, torch.optim.LBFGS):
             raise refusal("L-BFGS decides by the values of the loss how often to evaluate it")
@@ -181,16 +190,38 @@ class CompiledStepper(Stepper):
             args = [next(given) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
             return self.objective.loss(*(args if spec is None else tree_unflatten(args, spec)))
 
+        with self._as_no_step():
+            return _Variant(self, loss, tensors)
+
+    @contextmanager
+    def _as_no_step(self) -> Iterator[None]:
+        "Run the model, and leave the random numbers and any running means as they were."
         saved = [
             (tensor, tensor.clone())
             for table in self.buffers
             for tensor in table.values()
             if tensor is not None
         ]
-        variant = _Variant(self, loss, tensors)
-        for tensor, value in saved:  # recording must not count as a step of a running mean
-            tensor.data.copy_(value)
-        return variant
+        try:
+            with torch.random.fork_rng(), pyro.validation_enabled(False):
+                yield
+        finally:
+            for tensor, value in saved:
+                tensor.data.copy_(value)
+
+    def _check(self, variant: _Variant, tensors: list[Tensor], args: Iterable[Any]) -> None:
+        "Refuse to go on if the Python code no longer gives the recording's loss."
+        with self._as_no_step():
+            recorded = variant.recording.graph(*variant.before, *tensors, *variant.recording.held)[
+                0
+            ]
+        with self._as_no_step():
+            now = self.objective.loss(*args).detach() if recorded.isfinite() else recorded
+        if (now - recorded).abs() > torch.finfo(now.dtype).eps ** (1 / 3) * (1 + now.abs()):
+            raise refusal(
+                "its loss has changed since it was recorded. Pass each number that changes in the "
+                "batch, as a tensor"
+            )
 
     def _compiled(self, variant: _Variant, tensors: list[Tensor], args: Iterable[Any]) -> float:
         if variant is not self.active:

@@ -85,6 +85,10 @@ class Conditional:
     mask: Tensor | None = None  # (*batch, N, 1): zero at the points that an output lacks
     panels: list[slice] | None = None  # of S, once they are known
 
+    def part(self, index: int | None, kernel: Callable[..., Tensor]) -> "Conditional":
+        "The belief about one term of the kernel."
+        return replace(self, kernel=kernel)
+
     def project(self, Xnew: Tensor) -> Tensor:
         "A = L⁻¹ K_f*."
         cross = dense(gram_of(self.kernel, self.X, Xnew.to(self.X.dtype)))

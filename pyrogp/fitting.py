@@ -12,6 +12,7 @@ import warnings
 from collections.abc import Callable, Generator
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -86,7 +87,7 @@ def _descend(
         return np.concatenate([np.zeros(0), *(t.numpy(force=True).ravel() for t in tensors)])
 
     origin, scale = flat(free), flat([torch.ones_like(p) * scales.get(p, 1) for p in free])
-    block, split = directions.numpy(force=True), len(directions)
+    block, split, latest = directions.numpy(force=True), len(directions), np.zeros(len(origin))
 
     def natural(vector: np.ndarray, matrix: np.ndarray) -> np.ndarray:
         return np.concatenate([matrix @ vector[:split], (scale * vector)[split:]])
@@ -107,7 +108,7 @@ def _descend(
         gradient = flat([torch.zeros_like(p) if p.grad is None else p.grad for p in free])
         return Point(x, value, natural(gradient, block.T))
 
-    best = evaluate(latest := np.zeros(len(origin)))
+    best = evaluate(latest)
     search = lbfgs(evaluate, best, tolerance, plan.resolution)
     try:
         while True:
@@ -118,7 +119,7 @@ def _descend(
     finally:
         if not np.array_equal(latest, best.x):
             loss_at(best.x)
-    if settled and plan.refine():
+    if plan.refine():
         return (yield from _descend(objective, plan, args, tolerance))
     if not settled:
         return "the variational belief did not settle, as can happen with heavy-tailed noise."
@@ -163,6 +164,7 @@ def fit(
     *args: Any,  # for a guide, the arguments of its model
     max_steps: int = 10_000,
     tolerance: float = 0.01,  # the gain in nats that is not worth ten more steps, per 1,000 points
+    **kwargs: Any,  # for a guide, further arguments of its model
 ) -> FitReport:
     "Optimize a model or a guide until it converges. If it does not, warn and say why."
     if not (max_steps >= 1 and tolerance > 0):
@@ -170,11 +172,19 @@ def fit(
             f"max_steps is {max_steps} and tolerance is {tolerance}: pass positive numbers."
         )
     started, losses = time.perf_counter(), list[float]()
-    with module.fit_plan(*args) if hasattr(module, "fit_plan") else nullcontext(Plan()) as plan:
+    with (
+        module.fit_plan(*args, **kwargs)
+        if hasattr(module, "fit_plan")
+        else nullcontext(Plan()) as plan
+    ):
         objective = Objective(module, plan.loss)
+        if kwargs:
+            objective.model, objective.guide = (
+                partial(f, **kwargs) for f in (objective.model, objective.guide)
+            )
         _choose_start(objective, plan, args)
         first = objective.evaluate(*args)
-        random = plan.loss is None and first != objective.evaluate(*args)
+        random = plan.loss is None and abs(first - objective.evaluate(*args)) > plan.resolution
         objective.penalty = None if random else plan.penalty
         steps = (_anneal if random else _descend)(
             objective, plan, args, tolerance * max(1, plan.size / 1000)

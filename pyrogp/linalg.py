@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['solve_lower', 'solve_upper', 'times', 'small_cholesky', 'to_columns', 'from_columns', 'lower_product', 'mirror',
-           'NotCovarianceError', 'is_native', 'as_array', 'try_cholesky', 'twice_matrix_gradient', 'add_to_diagonal',
-           'factorize', 'invert_in_place', 'row_blocks', 'cut']
+           'jitter_levels', 'NotCovarianceError', 'is_native', 'as_array', 'try_cholesky', 'twice_matrix_gradient',
+           'add_to_diagonal', 'factorize', 'invert_in_place', 'row_blocks', 'cut']
 
 # %% ../nbs/api/02_linalg.ipynb #14a44371
 import math
@@ -78,8 +78,9 @@ def mirror(matrix: Tensor) -> Tensor:
     "The symmetric matrix with the same lower triangle."
     return matrix.tril().add_(matrix.tril(-1).mT)
 
-# %% ../nbs/api/02_linalg.ipynb #1bb5d720
-def _jitter_levels(jitter: float, dtype: torch.dtype, bare_first: bool) -> Iterator[float]:
+# %% ../nbs/api/02_linalg.ipynb #859d3549
+def jitter_levels(jitter: float, dtype: torch.dtype, bare_first: bool) -> Iterator[float]:
+    "The relative jitters to try, in turn."
     if not 0 <= jitter < math.inf:
         raise ValueError(f"jitter is {jitter}: pass a small number that is zero or more.")
     if bare_first or jitter == 0:
@@ -185,7 +186,7 @@ def factorize(
     scale: Tensor | None = None,  # what the jitter is relative to, if not the matrix's diagonal
 ) -> tuple[Tensor, float]:
     "The Cholesky factor of a covariance matrix, and the relative jitter that it took."
-    for level in _jitter_levels(jitter, dtype, bare_first):
+    for level in jitter_levels(jitter, dtype, bare_first):
         matrix = build()
         if level:
             size = matrix.diagonal(0, -2, -1) if scale is None else scale

@@ -79,7 +79,8 @@ def _lift_shared(graph: Any, other: Any) -> list[Tensor]:
             graph.graph.erase_node(node)
     if not same:
         raise refusal(
-            "it differs from one run to the next, through a counter or random numbers that are not torch's"
+            "it differs from one run to the next, through a counter or random numbers that are "
+            "not torch's"
         )
     graph.recompile()
     return [tensor for _, tensor in held.values()]
@@ -100,7 +101,8 @@ def record(
             value = loss(inputs[len(parameters) :])
         if not (isinstance(value, Tensor) and value.requires_grad):
             raise refusal(
-                "loss_fn does not return a differentiable tensor, as Trace_ELBO().differentiable_loss does"
+                "loss_fn does not return a differentiable tensor, as "
+                "Trace_ELBO().differentiable_loss does"
             )
         gradients = torch.autograd.grad(value, parameters, allow_unused=True)
         used[:] = [i for i, gradient in enumerate(gradients) if gradient is not None]

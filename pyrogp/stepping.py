@@ -85,7 +85,9 @@ class Stepper:
     def update(self, loss: Tensor, args: Iterable[Any]) -> None:
         "Move the parameters along the gradients that they hold."
         parameters = [p for p in self.objective.parameters if p.grad is not None]
-        if isinstance(self.optimizer, PyroOptim | _Adam):
+        if isinstance(self.optimizer, PyroOptim):
+            self.optimizer(_step_together(self.optimizer, parameters))
+        elif isinstance(self.optimizer, _Adam):
             self.optimizer(parameters)
         elif parameters:
             self._offer([p for p in self.objective.parameters if p not in self.offered])
@@ -121,6 +123,32 @@ def adam_of(optimizer: Any, p: Tensor) -> tuple[dict[str, Any], dict[str, Any]] 
         if unusual or getattr(optimizer, "_optimizer_step_post_hooks", None)
         else (optimizer.state[p], group)
     )
+
+# %% ../nbs/api/25_stepping.ipynb #90caf6bf
+def _step_together(optimizer: PyroOptim, parameters: list[Any]) -> list[Any]:
+    "Step the parameters that the fused kernel can, and return the others."
+    others = []
+    for p in parameters:
+        state, group = adam_of(optimizer, p) or ({}, {})
+        plain = (
+            type(optimizer.optim_objs.get(p)) is torch.optim.Adam
+            and group
+            and not group["weight_decay"]
+        )
+        if not (plain and p.is_cpu and p.is_contiguous() and p.grad.is_contiguous()):
+            others.append(p)
+            continue
+        settings = _ADAM | {
+            "lr": group["lr"],
+            "beta1": group["betas"][0],
+            "beta2": group["betas"][1],
+            "eps": group["eps"],
+        }
+        step = state["step"].add_(1).float()
+        torch._fused_adam_(
+            [p.data], [p.grad], [state["exp_avg"]], [state["exp_avg_sq"]], [], [step], **settings
+        )
+    return others
 
 # %% ../nbs/api/25_stepping.ipynb #ba0b030b
 def adam_update(

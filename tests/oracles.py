@@ -5,8 +5,8 @@ import math
 import pyro
 import pyro.distributions as dist
 import torch
-from scipy.optimize import minimize_scalar
 from pyro.infer import TraceMeanField_ELBO
+from scipy.optimize import minimize_scalar
 from torch.distributions import MultivariateNormal
 
 PROFILES = {

@@ -128,3 +128,14 @@ def test_no_compiler(tmp_path, monkeypatch):
     )
     with settings, pytest.raises(RuntimeError, match=r"needs a C\+\+ compiler"):
         gp.train(small(torch.sinh), batches=[(torch.tensor(1.0),)], compile=True)
+
+
+def test_a_number_that_changes_behind_its_back_is_noticed():
+    weight = [1.0]
+
+    def batches():
+        for weight[0] in [1.0] * 5 + [3.0] * 20:
+            yield (torch.tensor(1.0),)
+
+    with pytest.raises(ValueError, match="has changed since it was recorded"):
+        gp.train(small(lambda mean: weight[0] * mean), batches=batches(), compile=True)

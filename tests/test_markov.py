@@ -11,6 +11,8 @@ import torch
 from oracles import coin_data, coin_evidence, coin_walk
 from pyro import poutine
 from pyro.infer import SVI, Predictive, Trace_ELBO
+from scipy.optimize import minimize
+from statsmodels.datasets import nile
 from torch.distributions import MultivariateNormal, constraints
 from torch.testing import assert_close
 
@@ -419,3 +421,57 @@ def test_skip_missing_with_vectors():
     assert_close(trace.log_prob_sum(), dist.Normal(0, 1).log_prob(y[0]))
     with pytest.raises(ValueError, match="lacks only part"):
         skip_missing(model)(dist.MultivariateNormal(torch.zeros(2), torch.eye(2)), y)
+
+
+def local_level(y, prior, level):
+    drift, noise = pyro.sample("drift", prior), pyro.sample("noise", prior)
+    level = pyro.sample("level", level) if level else pyro.param("level", torch.tensor(0.0))
+    state = pyro.sample("state", GaussMarkov(torch.zeros(len(y)), drift[..., None]))
+    pyro.sample("y", dist.Normal(level[..., None] + state, noise[..., None]).to_event(1), obs=y)
+
+
+@pytest.mark.parametrize("others", ["point", "gaussian"])
+@pytest.mark.parametrize("level", [dist.Normal(0.0, 1e6), None])
+@pytest.mark.parametrize(
+    "prior", [dist.HalfNormal(200.0), dist.LogNormal(0.0, 2.0), dist.InverseGamma(0.001, 0.001)]
+)
+def test_raw_units_and_vague_priors(prior, level, others):
+    y, t = torch.tensor(nile.load().data["volume"].to_numpy()), torch.arange(1.0, 101)
+
+    def exact(x):
+        drift, noise, mean = (
+            torch.tensor(x[0]).exp(),
+            torch.tensor(x[1]).exp(),
+            torch.tensor(100 * x[2]),
+        )
+        K = drift**2 * torch.minimum(t[:, None], t) + noise**2 * torch.eye(100)
+        priors = (
+            prior.log_prob(drift) + prior.log_prob(noise) + (level.log_prob(mean) if level else 0)
+        )
+        return -(MultivariateNormal(mean + 0 * y, K).log_prob(y) + priors).item()
+
+    guide, best = MarkovGuide(local_level, "state", others), minimize(exact, [3.5, 4.8, 11.0])
+    report = gp.fit(guide, y, prior, level=level)
+    assert report.converged
+    if others == "point":
+        assert abs(report.loss - best.fun) < 0.02
+    elif level:
+        assert (
+            0.7
+            < guide.summary(y, prior, level)["level"].stddev / (100 * best.hess_inv[2, 2] ** 0.5)
+            < 1.4
+        )
+
+
+def test_summaries_of_sites_that_do_not_broadcast():
+    def model(y):
+        state = pyro.sample("state", GaussMarkov(torch.zeros(4), 1.0))
+        pyro.deterministic("turned", state.movedim(-1, 0))
+        pyro.deterministic("peak", state.max())
+        with pyro.plate("time", 4):
+            pyro.sample("y", dist.Normal(state, 0.1), obs=y)
+
+    summary = MarkovGuide(model, "state").summary(torch.tensor([0.0, 5.0, math.nan, 1.0]))
+    assert_close(summary["turned"].mean, summary["state"].mean, atol=0.1, rtol=0)
+    assert_close(summary["y"].mean[2], summary["state"].mean[2], atol=0.1, rtol=0)
+    assert 0.08 < summary["peak"].stddev < 0.13

@@ -43,7 +43,8 @@ def check_broadcasting(chain: Chain, values: dict[str, Tensor], q: Bridge) -> No
         if not term.isfinite().all():
             raise ValueError(
                 f"The site {name!r} has a log density that is not finite near the starting values. "
-                "Look for inf in its data, NaN in a covariate, or a support that moves with a state."
+                "Look for inf in its data, NaN in a covariate, or a support that moves with a "
+                "state."
             )
         if _differ(term, shared[name] if name in shared else together[name][-1:], chain).any():
             raise NotBroadcastError(name)
@@ -69,7 +70,8 @@ def check_markov(chain: Chain, values: dict[str, Tensor], q: Bridge) -> None:
                 early, late = dict(items[: len(items) // 2]), dict(items[len(items) // 2 :])
                 terms = early if _leaks(early, states, near, chain) else late
             raise ValueError(
-                f"The model is not Markov at the site {next(iter(terms))!r}, which depends on states "
+                f"The model is not Markov at the site {next(iter(terms))!r}, which depends on "
+                "states "
                 "that are not neighbours in one series. Put all that a step needs from the past "
                 "into its state, as a vector."
             )
@@ -93,7 +95,8 @@ def check_gaps(chain: Chain, values: dict[str, Tensor], q: Bridge) -> None:
     for before, name in zip(chain.step_names, chain.step_names[1:], strict=False):
         if before in chain.masks and (~chain.masks[before] & chain.masks.get(name, True)).any():
             raise ValueError(
-                f"The state {before!r} is masked but {name!r} is not: mask only the observation there."
+                f"The state {before!r} is masked but {name!r} is not: mask only the observation "
+                "there."
             )
     if not (chain.fills or chain.unseen):
         return
@@ -107,5 +110,6 @@ def check_gaps(chain: Chain, values: dict[str, Tensor], q: Bridge) -> None:
         if not torch.equal(term, second[name]):
             raise ValueError(
                 f"The site {name!r} depends on a missing observation, or on a latent site that "
-                "follows the states and is not matched. Fill in that value, or make it part of the state."
+                "follows the states and is not matched. Fill in that value, or make it part of "
+                "the state."
             )

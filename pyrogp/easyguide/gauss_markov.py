@@ -60,7 +60,8 @@ def _as_matrices(
                 (part.shape, (count, size, size)) if vector else (part.shape[:-2], (count,))
             )
             raise ValueError(
-                f"{name} has shape {tuple(shape)}, but loc calls for one that broadcasts to {wanted}."
+                f"{name} has shape {tuple(shape)}, but loc calls for one that broadcasts to "
+                f"{wanted}."
             )
     return loc[..., None], A, B
 
@@ -89,7 +90,8 @@ class GaussMarkov(TorchDistribution):
             and not constraints.lower_cholesky.check(self._B).all()
         ):
             raise ValueError(
-                "GaussMarkov needs a positive scale, or a lower-triangular one with a positive diagonal, but found invalid values."
+                "GaussMarkov needs a positive scale, or a lower-triangular one with a positive "
+                "diagonal, but found invalid values."
             )
 
     @property
@@ -116,7 +118,8 @@ class GaussMarkov(TorchDistribution):
         "The log density of each state given the one before, along a last axis."
         if value.shape[-self.event_dim :] != self.event_shape:
             raise ValueError(
-                f"The value has shape {tuple(value.shape)}, but a path has shape {tuple(self.event_shape)}."
+                f"The value has shape {tuple(value.shape)}, but a path has shape "
+                f"{tuple(self.event_shape)}."
             )
         deviation = value.reshape(value.shape[: -self.event_dim] + self._m.shape[-3:]) - self._m
         before = torch.nn.functional.pad(deviation[..., :-1, :, :], (0, 0, 0, 0, 1, 0))

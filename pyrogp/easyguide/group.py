@@ -84,7 +84,7 @@ class Group:
     def sample(
         self,
         guide_name: str,  # the name of the auxiliary site
-        fn: Any,  # its distribution, over unconstrained values, with as many as this group's `event_shape`
+        fn: Any,  # its distribution, over as many unconstrained values as in `event_shape`
         infer: dict[str, Any] | None = None,
     ) -> tuple[Tensor, dict[str, Tensor]]:  # the vector u, and the value of each model site
         "Draw one vector from `fn`, and unpack it into the model's sites."

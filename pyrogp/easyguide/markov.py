@@ -9,7 +9,7 @@ __all__ = ['MarkovGuide']
 import math
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -40,6 +40,8 @@ from ..supports import bijection, elementwise
 # %% ../../nbs/api/easyguide/11_markov.ipynb #753d7bea
 class _WithGlobals(EasyGuide):
     "The part of a MarkovGuide that is stored."
+
+    scale_tril: Any
 
     def __init__(
         self, model: Callable[..., Any], match: str = "state_[0-9]+", others: str = "point"
@@ -73,7 +75,8 @@ class _WithGlobals(EasyGuide):
             loc = torch.cat([site["free"] for site in chain.globals.values()])
             if len(loc) > 100:
                 raise ValueError(
-                    f'The global sites hold {len(loc):,} numbers, and others="gaussian" serves up to 100.'
+                    f"The global sites hold {len(loc):,} numbers, and a Gaussian over them serves "
+                    "100."
                 )
             with torch.inference_mode(False):
                 self.loc = nn.Parameter(loc.clone())
@@ -85,14 +88,16 @@ class _WithGlobals(EasyGuide):
         "Make this call's sites the prototype, if its globals are the ones that the guide has."
         if chain.drawn.keys() - chain.series or len(chain.drawn) > 1:
             raise ValueError(
-                f"The plates {sorted(chain.drawn)} subsample: MarkovGuide allows that for one plate of series only."
+                f"The plates {sorted(chain.drawn)} subsample: MarkovGuide allows that for one "
+                "plate of series only."
             )
         shapes = {name: _full_shape(site) for name, site in chain.globals.items()}
         for name, _ in sorted(
             set(shapes.items()) ^ set((shapes if self._shapes is None else self._shapes).items())
         ):
             raise ValueError(
-                f"The site {name!r} is shared by all series, but is new, gone or of another shape in "
+                f"The site {name!r} is shared by all series, but is new, gone or of another shape "
+                "in "
                 "this call. Fit a new guide, or make the site part of the chain."
             )
         self._shapes, self._subsampled, self.prototype_trace = (
@@ -199,7 +204,8 @@ class _Solving(_WithGlobals):
         "The solution for the present call, from the cache if that still holds."
         if is_transformed():
             raise ValueError(
-                "A MarkovGuide iterates until it converges, so it cannot be traced or compiled: use gp.fit."
+                "A MarkovGuide iterates until it converges, so it cannot be traced or compiled: "
+                "use gp.fit."
             )
         call, old = self._call, self._cache.solution
         rows, values = {name: self.plate(name).indices for name in self._subsampled}, self._values()
@@ -341,7 +347,8 @@ class MarkovGuide(_Solving):
             chain = self._solve().chain
             if chain.drawn:
                 raise ValueError(
-                    f"The plate {next(iter(chain.drawn))!r} picks series at random: pass arguments under which it does not."
+                    f"The plate {next(iter(chain.drawn))!r} picks series at random: pass arguments "
+                    "under which it does not."
                 )
             yield chain, _shaped(self._cache.path, chain)
 
@@ -361,10 +368,9 @@ class MarkovGuide(_Solving):
             return _summarize(self, args, kwargs, chain, exact, points)
 
     @contextmanager
-    def fit_plan(self, *args: Any) -> Iterator[Plan]:
+    def fit_plan(self, *args: Any, **kwargs: Any) -> Iterator[Plan]:
         "Advice for `fit`, valid within the context."
-        planning: AbstractContextManager[Plan] = profile_plan(self)
-        with self._calling(args, {}), planning as plan:
+        with self._calling(args, kwargs), profile_plan(self) as plan:
             yield plan
 
 # %% ../../nbs/api/easyguide/11_markov.ipynb #e95d88b4
@@ -398,33 +404,77 @@ def _summarize(
     exact: dict[str, Marginal],
     points: dict[str, Tensor],
 ) -> Summary:
-    def trace() -> dict[str, Any]:
-        model = poutine.condition(guide.model, guide(*args, **kwargs) | points)
-        nodes = poutine.trace(model).get_trace(*args, **kwargs).nodes
+    def run(values: dict[str, Tensor]) -> dict[str, Any]:
+        nodes = (
+            poutine.trace(poutine.condition(guide.model, values | points))
+            .get_trace(*args, **kwargs)
+            .nodes
+        )
         return {
             name: site
             for name, site in nodes.items()
-            if isinstance(site.get("fn"), dist.TorchDistribution | torch.distributions.Distribution)
+            if isinstance(site.get("fn"), torch.distributions.Distribution)
         }
 
-    one, summary = trace(), Summary()
-    known = {
-        name
-        for name, site in one.items()
-        if name in points
-        or name not in {*chain.prototype.nodes, *chain.fills}
-        and not site["infer"].get("_deterministic")
-    }
-    count = min(2000, max(100, 2**26 // sum(site["value"].numel() for site in one.values())))
-    with pyro.plate("_draws", count, dim=-1 - chain.rank):
-        many = trace() if one.keys() - known - exact.keys() else one
-    for name, site in one.items():
-        value, draws = site["value"], many[name]["value"]
-        if name in exact:
-            summary[name] = exact[name]
-        elif value.numel():
-            constant = name in known or draws.numel() == value.numel()
-            summary[name] = of_draws(
-                value[None].clone() if constant else draws.reshape(count, *value.shape)
+    sites = run(guide(*args, **kwargs))
+    one = {name: site["value"] for name, site in sites.items() if site["value"].numel()}
+    derived = {name for name in one if sites[name]["infer"].get("_deterministic")}
+    wanted = (
+        one.keys() & {*chain.prototype.nodes, *chain.fills, *derived} - exact.keys() - points.keys()
+    )
+    count = min(2000, max(100, 2**26 // sum(value.numel() for value in one.values())))
+    draws = (
+        _draws(
+            guide, args, kwargs, chain, count, run, {name: one[name] for name in wanted}, derived
+        )
+        if wanted
+        else {}
+    )
+    return Summary(
+        {
+            name: exact.get(name) or of_draws(draws[name] if name in draws else value[None].clone())
+            for name, value in one.items()
+        }
+    )
+
+# %% ../../nbs/api/easyguide/11_markov.ipynb #5e30ab17
+def _draws(
+    guide: MarkovGuide,
+    args: Any,
+    kwargs: Any,
+    chain: Chain,
+    count: int,
+    run: Callable[[dict[str, Tensor]], dict[str, Any]],  # the model's sites, given its latent ones
+    wanted: dict[str, Tensor],  # one value of each site to draw
+    derived: set[str],
+) -> dict[str, Tensor]:
+    with (plate := pyro.plate("_draws", count, dim=-1 - chain.rank)):
+        latent = guide(*args, **kwargs)
+
+    def alone(i: int) -> dict[str, Any]:
+        nodes: Any = chain.prototype.nodes
+        return run(
+            {name: value[i].reshape(nodes[name]["value"].shape) for name, value in latent.items()}
+        )
+
+    with suppress(RuntimeError, ValueError, IndexError):
+        with plate if chain.series else nullcontext():
+            sites, draws = run(latent), {}
+        last = alone(-1) if derived else {}
+        for name, like in wanted.items():
+            value = sites[name]["value"]
+            draws[name] = (
+                value.expand(count, *like.shape)
+                if name in derived and value.shape == like.shape
+                else value.reshape(count, *like.shape)
             )
-    return summary
+            if len(value.shape) > like.dim() and len(value) != count:
+                break
+            if name in derived and not torch.allclose(draws[name][-1], last[name]["value"]):
+                break
+        else:
+            return draws
+    runs = (
+        [sites[name]["value"] for name in wanted] for sites in map(alone, range(min(count, 1000)))
+    )
+    return dict(zip(wanted, map(torch.stack, zip(*runs, strict=True)), strict=True))

@@ -42,8 +42,10 @@ def draw_for(site: Any) -> Tensor:
 
 
 def _plate_shape() -> torch.Size:
-    frames = (frame for frame in get_plates() if frame.dim is not None and frame.size > 0)
-    return torch.broadcast_shapes((), *((frame.size, *[1] * (-frame.dim - 1)) for frame in frames))
+    shapes = (
+        (f.size, *[1] * (-f.dim - 1)) for f in get_plates() if f.dim is not None and f.size > 0
+    )
+    return torch.broadcast_shapes((), *shapes)
 
 # %% ../../nbs/api/easyguide/05_missing.ipynb #17da4121
 class Filler(Messenger):

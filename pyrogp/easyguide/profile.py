@@ -8,16 +8,19 @@ __all__ = ['best_gaussian', 'profile_plan']
 # %% ../../nbs/api/easyguide/10_profile.ipynb #c1238588
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributions import constraints
 
-from .chain import typical_spread
+from .chain import Chain, is_real
 from .solution import Solution
 from ..plan import Plan
 from ..solvers.chain import rescale
+from ..supports import elementwise
 
 # %% ../../nbs/api/easyguide/10_profile.ipynb #836f50a4
 def _minibatches(guide: Any) -> Iterator[tuple[Solution, Tensor]]:
@@ -31,7 +34,8 @@ def _minibatches(guide: Any) -> Iterator[tuple[Solution, Tensor]]:
     for site in chain.globals.values():
         if any(frame.name == name for frame in site["cond_indep_stack"]):
             raise ValueError(
-                f"The site {site['name']!r} is in the subsampled plate {name!r} but not in all the states' plates: remove subsample_size."
+                f"The site {site['name']!r} is in the subsampled plate {name!r} but not in all the "
+                "states' plates: remove subsample_size."
             )
     for start in range(0, size, batch):
         rows = torch.arange(start, start + batch, device=chain.like.device)
@@ -41,25 +45,113 @@ def _minibatches(guide: Any) -> Iterator[tuple[Solution, Tensor]]:
             weights.flatten().double() * chain.weight * batch / size,
         )
 
+# %% ../../nbs/api/easyguide/10_profile.ipynb #7ed92863
+def _kinds(guide: Any, chain: Chain) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    "Each learned parameter, with masks of its real and its positive numbers."
+
+    def flags(raw: Tensor, support: Any, size: Any) -> Tensor:
+        positive = elementwise(support) in (constraints.positive, constraints.nonnegative)
+        return raw.new_tensor([is_real(support), positive], dtype=torch.bool)[:, None].expand(
+            2, size
+        )
+
+    found = [
+        (raw(), support)
+        for value, support in chain.parameters
+        if (raw := getattr(value, "unconstrained", None))
+    ]
+    if guide._globals is not None:
+        real, positive = torch.cat(
+            [
+                flags(guide.loc, piece.site["support"], piece.size)
+                for piece in guide._globals.pieces
+            ],
+            1,
+        )
+        yield guide.loc, real, positive
+    for name, key in guide._estimates.items():
+        found.append(
+            (
+                guide._parameters.get(f"{key}_unconstrained", guide._parameters.get(key)),
+                chain.globals[name]["support"],
+            )
+        )
+    for p, support in dict(found).items():
+        if p.requires_grad:
+            real, positive = flags(p, support, p.numel()).reshape(2, *p.shape)
+            yield p, real, positive
+
+# %% ../../nbs/api/easyguide/10_profile.ipynb #efaa511a
+def _starts(guide: Any, chain: Chain) -> list[Callable[[], None]]:
+    kinds = [
+        (p, p.detach().clone(), positive)
+        for p, _, positive in _kinds(guide, chain)
+        if positive.any()
+    ]
+    values = torch.cat([chain.like[None][:0], *(value.flatten() for value in chain.measured)])
+    level = (values.std() / 2).log().item() if len(values) > 1 else math.nan
+    if not (
+        math.isfinite(level)
+        and any(((old - level).abs() > 2.5)[positive].any() for _, old, positive in kinds)
+    ):
+        return []
+
+    def start(power: int) -> None:
+        for p, old, positive in kinds:
+            p.data.copy_(old.masked_fill(positive, power * level) if power else old)
+
+    return [partial(start, power) for power in (1, 2, -2, 0)]
+
 # %% ../../nbs/api/easyguide/10_profile.ipynb #713d6050
 class _Profile:
     def __init__(self, guide: Any) -> None:
         self.guide, self.batches = guide, list(_minibatches(guide))
         self.solutions = [solution for solution, _ in self.batches]
         self.record, self.best = math.inf, [solution.q for solution in self.solutions]
+        self.used, self.restarts = dict[Tensor, Tensor](), 0
+        self.starts = _starts(guide, self.solutions[0].chain)
+        self.held = bool(self.starts)  # whether only the real parameters move for now
 
     def solve(self, afresh: bool = False) -> bool:
         values = self.guide._values()
         for solution, q in zip(self.solutions, self.best, strict=True):
-            solution.q = q
+            solution.q = solution.start if afresh else q
             solution.solve(values)
         if afresh:
-            self.best = [solution.q for solution in self.solutions]
+            self.record, self.best = math.inf, [solution.q for solution in self.solutions]
         return all(solution.settled for solution in self.solutions)
 
     def refine(self) -> bool:
         values, self.record = self.guide._values(), math.inf
-        return sum(solution.refine(values) for solution in self.solutions) > 0
+        if self.held:
+            self.held = False
+            return True
+        used, now = self.used, self.scales()
+        rescaled = any(((now[p] / scale).log().abs() > 2).any() for p, scale in used.items())
+        self.restarts += 1
+        return sum(solution.refine(values) for solution in self.solutions) > 0 or (
+            rescaled and self.restarts < 6
+        )
+
+    def scales(self) -> dict[Tensor, Tensor]:
+        "The natural step of each parameter that has a unit."
+        solution, self.used = self.solutions[0], {}
+        plain = {
+            p: real
+            for p, real, _ in _kinds(self.guide, solution.chain)
+            if real.any() and p.numel() <= 100
+        }
+        if plain:
+            count = solution.q.W[1:, :, 0, 0].numel()
+            with suppress(RuntimeError):  # an operation with no second derivative
+                for p, curvature in zip(
+                    plain, solution.curvatures(self.guide._centre()[0], list(plain)), strict=True
+                ):
+                    scale = (count / curvature).sqrt()
+                    self.used[p] = torch.where(plain[p] & scale.isfinite() & (scale > 0), scale, 1)
+        self.held &= bool(plain)
+        kinds = _kinds(self.guide, solution.chain) if self.held else ()
+        return self.used | {p: real * self.used.get(p, 1) for p, real, _ in kinds}
 
     def loss(self, *_: Any) -> Tensor:
         "−F. Its gradient is left in the parameters."
@@ -80,7 +172,7 @@ class _Profile:
 def best_gaussian(
     gradient: Callable[[Tensor], Tensor], loc: Tensor, L: Tensor
 ) -> tuple[Tensor, Tensor, bool]:
-    "The mean and scale of the best Gaussian, from a log density's `gradient`, and whether it settled."
+    "The best Gaussian's mean and scale, from a log density's `gradient`, and if it settled."
     radius, rate = min(len(loc), 3) ** 0.5, loc.new_ones(1, 1)
     for _ in range(30):
         up, down = torch.stack(
@@ -104,7 +196,11 @@ def best_gaussian(
 def _spread_out(profile: _Profile) -> str | None:
     "Set the guide's Gaussian over the globals. Say what went wrong, if anything did."
     guide, profile.record = profile.guide, -math.inf
-    mode = guide.loc.detach().clone()
+    mode, count = (
+        guide.loc.detach().clone(),
+        sum(solution.q.W[1:, :, 0, 0].numel() for solution in profile.solutions),
+    )
+    L = (profile.used.get(guide.loc, torch.ones_like(mode)).double() / count**0.5).diag()
 
     def gradient(point: Tensor) -> Tensor:
         guide.loc.data.copy_(point)
@@ -113,31 +209,16 @@ def _spread_out(profile: _Profile) -> str | None:
         return -guide.loc.grad.double() if profile.loss().isfinite() else point * math.nan
 
     try:
-        mode, L, settled = best_gaussian(
-            gradient, mode.double(), guide.scale_tril.detach().double()
-        )
+        mode, L, settled = best_gaussian(gradient, mode.double(), L)
         guide.scale_tril = L.to(guide.loc)
     finally:
         guide.loc.data.copy_(mode)
     profile.solve()
-    return None if settled else "the Gaussian over the global sites did not settle."
-
-# %% ../../nbs/api/easyguide/10_profile.ipynb #390e706e
-def _step_scales(guide: Any, chain: Any) -> dict[Tensor, Tensor]:
-    "A natural step for a global site is the spread of its prior."
-    spreads = {name: chain.like + typical_spread(site) for name, site in chain.globals.items()}
-    if guide._globals is not None:
-        return {
-            guide.loc: torch.cat(
-                [spreads[piece.name].expand(piece.size) for piece in guide._globals.pieces]
-            )
-        }
-    raw = dict(guide.named_parameters())
-    return {
-        p: spreads[name]
-        for name, key in guide._estimates.items()
-        if (p := raw.get(f"{key}_unconstrained")) is not None
-    }
+    return (
+        None
+        if settled
+        else "the globals' Gaussian did not settle: use point estimates, or firmer priors."
+    )
 
 # %% ../../nbs/api/easyguide/10_profile.ipynb #49621c6c
 @contextmanager
@@ -146,7 +227,7 @@ def profile_plan(guide: Any) -> Iterator[Plan]:
     profile = _Profile(guide)
     chain = profile.solutions[0].chain
     size = chain.count * math.prod(chain.shape) * len(profile.solutions)
-    plan = Plan(scales=lambda: _step_scales(guide, chain), solve=profile.solve, size=size)
+    plan = Plan(profile.starts, profile.scales, solve=profile.solve, size=size)
     plan.loss, plan.refine = profile.loss, profile.refine
     plan.resolution = max(1e-3, 1e-6 * size) * (1 if chain.drawn else chain.weight)
     if guide._globals is not None:

@@ -51,7 +51,8 @@ class Solution:
     "A chain, and the Gaussian over its states."
 
     def __init__(self, chain: Chain) -> None:
-        self.chain, self.q, self.points = chain, _start(chain), 32
+        self.chain, self.points = chain, 32
+        self.q = self.start = _start(chain)
         self.elbo, self.settled = self.q.W.new_zeros(()), False
         self.correction: Any = 0.0  # what more points would add to each series' ELBO
         self._probe = random_points(self.q, 1)
@@ -115,6 +116,24 @@ class Solution:
     def _fingerprint(self, values: dict[str, Tensor], chain: Chain) -> Tensor:
         with poutine.block():
             return torch.stack(list(site_terms(chain, values, *self._probe)[0].values())).double()
+
+    def curvatures(self, values: dict[str, Tensor], parameters: list[Tensor]) -> list[Tensor]:
+        "The size of the log density's second derivative in each number, at two paths."
+        _, _, *paths = next(particles(self.q, self.points))
+        local, shared = site_terms(self.chain, values, *(part[..., :2] for part in paths))
+        joint, found = total(local).mean(0).sum() + sum(shared.values()), []
+        for slopes, p in zip(
+            torch.autograd.grad(joint, parameters, create_graph=True, materialize_grads=True),
+            parameters,
+            strict=True,
+        ):
+            second = torch.zeros_like(p).flatten()
+            for i, slope in enumerate(slopes.flatten() if slopes.grad_fn else []):
+                second[i] = torch.autograd.grad(
+                    slope, p, retain_graph=True, materialize_grads=True
+                )[0].flatten()[i]
+            found.append(second.abs().view_as(p))
+        return found
 
     def backward(
         self, values: Callable[[], dict[str, Tensor]], weights: Tensor, share: float

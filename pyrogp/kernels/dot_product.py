@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from ..checks import as_tensor, check_finite
 from ..gram import Gram, dense, outer
 from .kernel import Kernel, constant
+from .modes import Mode
 from .static import Scaled
 
 # %% ../../nbs/api/kernels/06_dot_product.ipynb #0f4edd54
@@ -40,9 +41,15 @@ class Linear(DotProduct):
     def _diag(self, X: Tensor) -> Tensor:
         return super()._diag(X) * self._dot_product(X, diag=True)
 
+    def _modes(self, X: Tensor, origin: Tensor) -> list[Mode]:
+        columns = self._slice_input(X)
+        return [Mode([self._number("variance", X)], None, columns, columns)]
+
 # %% ../../nbs/api/kernels/06_dot_product.ipynb #0b792d56
 class Polynomial(DotProduct):
     "The kernel σ² (b + xᵀz)ᵈ, of polynomials up to degree d."
+
+    _nearest = "a product of Linear + Constant kernels"
 
     def __init__(
         self,

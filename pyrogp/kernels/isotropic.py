@@ -15,6 +15,7 @@ from torch import Tensor
 from ..gram import Gram, dense, given, pairwise
 from .distance import Radial, Slopes, decay, root
 from .kernel import Kernel, align
+from .modes import Mode
 
 # %% ../../nbs/api/kernels/03_isotropic.ipynb #e175fa92
 class Isotropy(Kernel):
@@ -59,6 +60,14 @@ class Isotropy(Kernel):
             parameters[0] * self._profile(root(r2) if self._rooted else r2, *parameters[1:])[0]
         )
 
+    def _damped(self, X: Tensor, speed: float, *factors: float) -> list[Mode]:
+        "The mode σ² p(λτ) exp(−λτ) for λ = speed/ℓ, given each coefficient of p over the last."
+        column, rate = self._column(X), self._number("lengthscale", X).reciprocal() * speed
+        polynomial = [self._number("variance", X)]
+        for factor in factors:
+            polynomial.append(polynomial[-1] * (rate if factor == 1 else rate * factor))
+        return [Mode(polynomial, rate, time=column)]
+
     def _square_scaled_dist(self, X: Tensor, Z: Tensor | None = None) -> Tensor:
         "r², for the `forward` of a subclass."
         return dense(self._radial(Radial(_identity), X, Z, X.new_ones(())))
@@ -91,6 +100,9 @@ class Exponential(Isotropy):
         kappa = decay(r)
         return kappa, lambda: [(-1 / 2, kappa / r)]
 
+    def _modes(self, X: Tensor, origin: Tensor) -> list[Mode]:
+        return self._damped(X, 1)
+
 # %% ../../nbs/api/kernels/03_isotropic.ipynb #d1fe984e
 class Matern32(Isotropy):
     "The Matérn 3/2 kernel, σ² (1 + √3 r) exp(−√3 r)."
@@ -101,6 +113,9 @@ class Matern32(Isotropy):
     def _profile(r: Tensor) -> tuple[Tensor, Slopes]:
         tail = decay(r, math.sqrt(3))
         return tail.addcmul(r, tail, value=math.sqrt(3)), lambda: [(-3 / 2, tail)]
+
+    def _modes(self, X: Tensor, origin: Tensor) -> list[Mode]:
+        return self._damped(X, math.sqrt(3), 1)
 
 # %% ../../nbs/api/kernels/03_isotropic.ipynb #af575f1b
 class Matern52(Isotropy):
@@ -115,11 +130,14 @@ class Matern52(Isotropy):
         linear = tail.add(r_tail, alpha=math.sqrt(5))  # (1 + s) exp(−s)
         return linear.addcmul(r, r_tail, value=5 / 3), lambda: [(-5 / 6, linear)]
 
+    def _modes(self, X: Tensor, origin: Tensor) -> list[Mode]:
+        return self._damped(X, math.sqrt(5), 1, 1 / 3)
+
 # %% ../../nbs/api/kernels/03_isotropic.ipynb #6d189c39
 class RationalQuadratic(Isotropy):
     "A mixture of RBF kernels over lengthscales, σ² (1 + r²/2α)^(−α)."
 
-    _further = ("scale_mixture",)
+    _further, _nearest = ("scale_mixture",), "a sum of Matern52 kernels"
 
     def __init__(
         self,

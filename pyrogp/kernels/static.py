@@ -15,6 +15,7 @@ from torch import Tensor
 from ..gram import Gradients, Gram, Pullback, outer, pairwise
 from .distance import weighted_sum
 from .kernel import Kernel, constant
+from .modes import Mode
 
 # %% ../../nbs/api/kernels/05_static.ipynb #399a9ffe
 class Scaled(Kernel):
@@ -34,6 +35,9 @@ class Constant(Scaled):
         width = self._points(X if Z is None else Z)[-1]
         return constant(self._aligned("variance", X), (*self._points(X), width))
 
+    def _modes(self, X: Tensor, origin: Tensor) -> list[Mode]:
+        return [Mode([self._number("variance", X)])]
+
 # %% ../../nbs/api/kernels/05_static.ipynb #8ef1be8b
 def _where_same(i: Tensor, j: Tensor, variance: Tensor) -> tuple[Tensor, Pullback]:
     same = (i == j.mT).to(variance.dtype)
@@ -49,6 +53,9 @@ class WhiteNoise(Scaled):
             return outer(X.new_empty(*points, 0), X.new_empty(*self._points(Z), 0))
         positions = torch.arange(points[-1], device=X.device).expand(points).unsqueeze(-1)
         return pairwise(_where_same, positions, None, self._aligned("variance", X))
+
+    def _modes(self, X: Tensor, origin: Tensor) -> list[Mode]:
+        return [Mode([self._number("variance", X)], white=True)]
 
 # %% ../../nbs/api/kernels/05_static.ipynb #fe937d73
 def _shared_time(X: Tensor, Z: Tensor, variance: Tensor) -> tuple[Tensor, Pullback]:
@@ -84,3 +91,11 @@ class Brownian(Scaled):
 
     def _diag(self, X: Tensor) -> Tensor:
         return super()._diag(X) * self._slice_input(X).abs().squeeze(-1)
+
+    def _modes(self, X: Tensor, origin: Tensor) -> list[Mode]:
+        t = self._slice_input(X)
+        left, right = (
+            torch.cat(pair, -1)
+            for pair in ([torch.ones_like(t), (-t).relu()], [t.relu(), torch.ones_like(t)])
+        )
+        return [Mode([self._number("variance", X)], None, left, right, self._column(X))]

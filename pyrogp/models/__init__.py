@@ -10,6 +10,7 @@ from .gplvm import GPLVM
 from .gpr import GPRegression
 from .model import GPModel
 from .sgpr import SparseGPRegression
+from .state_space import StateSpaceGP
 from .vgp import VariationalGP
 from .vsgp import VariationalSparseGP
 
@@ -18,6 +19,7 @@ __all__ = [
     "GPModel",
     "GPRegression",
     "SparseGPRegression",
+    "StateSpaceGP",
     "VariationalGP",
     "VariationalSparseGP",
 ]

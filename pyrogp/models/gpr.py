@@ -5,22 +5,27 @@
 # %% auto #0
 __all__ = ['GPRegression']
 
-# %% ../../nbs/api/models/06_gpr.ipynb #9d340deb
+# %% ../../nbs/api/models/06_gpr.ipynb #bc60dd4d
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
+import pyro
 import torch
 from torch import Tensor
 
 from ..checks import check_memory, is_transformed
 from ..conditioning import Conditional
 from ..gram import batch_dims, gram_of, variances_of
+from ..kernels import Kernel, Periodic
+from ..kernels.modes import NoStateSpaceError
 from ..linalg import solve_lower, to_columns
-from .regression import Draw, Regression, Score
+from .regression import Draw, Score
+from .state_space import Filtering
 from ..solvers.dense import draw, leave_out, log_density, noisy_factor
 
 # %% ../../nbs/api/models/06_gpr.ipynb #feb699f4
-class GPRegression(Regression):
+class GPRegression(Filtering):
     "Exact Gaussian process regression."
 
     def __init__(
@@ -39,17 +44,37 @@ class GPRegression(Regression):
         super()._check_data(X, y)
         points = X.shape[: batch_dims(self.kernel, X) + 1]
         job, cure = f"Exact regression on {points[-1]:,} points", "use SparseGPRegression"
-        check_memory(2 * points.numel() * points[-1], X, job, cure)
+        with torch.no_grad(), torch.random.fork_rng([]), pyro.poutine.block():
+            if not self._filters(X, 2000):
+                check_memory(2 * points.numel() * points[-1], X, job, cure)
+
+    def _filters(self, X: Tensor, fewest: int) -> Any:
+        "The kernel's state-space form, if it is exact and the faster way on so many points."
+        kernel, axis = self.kernel, batch_dims(self.kernel, X)
+        count, on_host = X.shape[axis], X.is_cpu and not is_transformed()
+        if count < fewest or X.shape[axis + 1 :].numel() > 1 or X.requires_grad or not on_host:
+            return None
+        if not isinstance(kernel, Kernel) or any(
+            isinstance(part, Periodic) for part in kernel.modules()
+        ):
+            return None
+        with suppress(NoStateSpaceError):
+            return form if 10 * len((form := self._form(X)).depths) <= count else None
+        return None
 
     def _prior(self) -> tuple[Score, Draw]:
+        if form := self._filters(self.X, 100):
+            return self._filtered_prior(form)
         gram, noise, jitter = gram_of(self.kernel, self.X), self._noise(), self.jitter
         return (
             lambda residual: (log_density(gram, noise, residual, jitter), None),
             lambda shape: draw(gram, noise, shape, jitter),
         )
 
-    def _belief(self, values: dict[str, Tensor] | None = None) -> Conditional:
+    def _belief(self, values: dict[str, Tensor] | None = None) -> Any:
         X, residual, noise = self.X, self._residual(), self._noise()
+        if self._filters(X, 2000):
+            return self._series(noise, residual)
         if X.dtype == torch.float32 and self._needs_float64(noise):
             X, residual, noise = X.double(), residual.double(), noise.double()
         gram = gram_of(self.kernel, X)

@@ -286,7 +286,10 @@ class GPModel(_Trainable):
         "A frozen posterior: at the estimated hyperparameters, or mixed over `draws` of them."
         first, *others = [{}] if draws is None else split_draws(draws)
         snapshot = self._snapshot(first)
-        job, factor = f"A mixture of {len(others) + 1:,} draws", snapshot.belief.L
+        job, factor = (
+            f"A mixture of {len(others) + 1:,} draws",
+            getattr(snapshot.belief, "L", self.X),
+        )
         check_memory(
             len(others) * factor.numel(), factor, job, "pass fewer, as mcmc.get_samples(100) does"
         )

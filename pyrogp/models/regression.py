@@ -107,9 +107,13 @@ class Regression(_Marginalized):
         noise = self._noise()
         return {"likelihood": known_noise(noise), "noise": noise}
 
+    def _noise_home(self) -> tuple[Any, str]:
+        "The module that holds the noise, and its name there."
+        return self, "noise"
+
     def _plan(self) -> Plan:
         y = self._targets().detach()
-        plan, spread = self._basic_plan(y, (self, "noise")), (y - y.nanmean()).square().nanmean()
+        plan, spread = self._basic_plan(y, self._noise_home()), (y - y.nanmean()).square().nanmean()
         soft, hard = (1e-10, 1e-13) if y.dtype == torch.float64 else (1e-6, 1e-6)
 
         def floor() -> Tensor:
@@ -130,6 +134,7 @@ class Regression(_Marginalized):
             )
 
         plan.doubt = doubt
-        learned = "noise" in self._pyro_params and self.noise_unconstrained.requires_grad
-        plan.penalty = penalty if learned and self._estimate("noise").all() else None  # type: ignore[union-attr]
+        owner, name = self._noise_home()
+        learned = name in owner._pyro_params and owner._raw(name).requires_grad
+        plan.penalty = penalty if learned and owner._estimate(name).all() else None
         return plan

@@ -114,7 +114,7 @@ def start_kernel(kernel: Any, X: Tensor, y: Tensor, reach: float) -> None:
         for i, part in enumerate(kernel._parts()):
             start_kernel(part, X, y.select(-2, i), reach)
         return
-    parts = [term for term in terms(kernel) if isinstance(term, kernels.Kernel)]
+    parts = [term for term in terms(kernel, by_name=False) if isinstance(term, kernels.Kernel)]
     # A constant is best placed to carry the offset, and a cycle or white noise worst.
     parts.sort(
         key=lambda p: (
@@ -215,7 +215,13 @@ def starting_points(
             model.jitter = max(jitter * share, 1e-13)
 
     levels = (0.2, 0.005) if noise[1] + "_unconstrained" in noise[0]._parameters else (0.0,)
-    grid = [partial(start, reach, level) for reach in (3, 1, 0.3, 0.1, 0.03) for level in levels]
+    reaches, spacing = (
+        [3, 1, 0.3, 0.1, 0.03],
+        max(1, y.shape[-1]) ** (-1 / max(1, getattr(model.kernel, "input_dim", 1))),
+    )
+    while reaches[-1] > 300 * spacing:  # a long series may vary on a far shorter scale
+        reaches.append(reaches[-1] / 10)
+    grid = [partial(start, reach, level) for reach in reaches for level in levels]
     return [*grid, partial(start, None, 0)] if free else []
 
 # %% ../../nbs/api/models/03_start.ipynb #fe0a7333

@@ -31,7 +31,7 @@ from .model import GPModel
 from ..plan import Plan
 from ..posterior.posterior import known_noise
 from ..solvers.dense import Options, log_densities
-from ..solvers.natural import inverse_factor, optimize_sites, regress_whitened, sites_for
+from ..solvers.natural import first_sites, inverse_factor, optimize_sites, regress_whitened
 
 # %% ../../nbs/api/models/08_variational.ipynb #8e6ffb80
 class _Belief(GPModel):
@@ -316,13 +316,9 @@ class _Solver:
 
             def starts() -> Iterator[Tensor]:
                 yield from [] if afresh or self.sites is None else [self.sites]
-                # What each point asks for if it has its way, where the data give a hint.
-                hinted = self.guess.any(-1, keepdim=True)
-                small = 1e-4 * variances_of(model.kernel, model.X).expand_as(mean).minimum(
-                    self.guess.var(correction=0) + 1e-30
+                yield from first_sites(
+                    expected, self.guess, mean, variances_of(model.kernel, model.X)
                 )
-                yield sites_for(expected, (self.guess - mean) * hinted, small)[1] * hinted
-                yield mean.new_zeros(2, *mean.shape)
 
             tolerance = (
                 max(1e-6, 1e-9 * y.numel()) if y.dtype == torch.float64 else 1e-5 * y.numel()

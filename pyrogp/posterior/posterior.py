@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ..checks import as_targets, has_nan, seen_points
-from ..conditioning import Conditional, extend
+from ..conditioning import extend
 from ..gram import batch_dims
 from ..kernels import Constant, Kernel
 from ..kernels.kernel import terms
@@ -24,13 +24,14 @@ from ..likelihoods.real import is_per_point, new_noise
 from .functions import exact_functions, functions
 from .prediction import Component, Prediction, share_out
 from .revising import absorb, left_out_by_sites, left_out_exactly
+from .series import SeriesBelief
 
 # %% ../../nbs/api/posterior/04_posterior.ipynb #e693031b
 @dataclass
 class Snapshot:
     "A model's posterior under one setting of its hyperparameters."
 
-    belief: Conditional
+    belief: Any  # a `Conditional`, or a `SeriesBelief`, for which X and y only give the layout
     X: Tensor
     y: Tensor | None
     as_new_inputs: Callable[[Any], Tensor]
@@ -39,6 +40,7 @@ class Snapshot:
     noise: Tensor | None = None  # at X, for a regression model
     inflate: bool = False  # whether that model is FITC
     is_part: bool = False
+    absorb: Callable[..., SeriesBelief] | None = None  # appends targets that are not Gaussian
 
     def with_mean(self, values: Tensor, X: Tensor) -> Tensor:
         "Values of the function less its mean, or several samples of them, plus that mean."
@@ -47,7 +49,10 @@ class Snapshot:
         return values + self.add_mean(values.new_zeros(*self.belief.shape, values.shape[-1]), X)
 
     def functions(self, count: int, exact: bool) -> Callable[[Tensor], Tensor]:
-        sampled = (exact_functions if exact or self.is_part else functions)(self.belief, count)
+        if isinstance(self.belief, SeriesBelief):
+            sampled = self.belief.functions(count)
+        else:
+            sampled = (exact_functions if exact or self.is_part else functions)(self.belief, count)
         return lambda X: self.with_mean(sampled(X.to(self.belief.X)).to(X), X)
 
     def component(self, X: Tensor, observer: Callable[[Tensor], Likelihood]) -> Component:
@@ -82,10 +87,10 @@ def known_noise(variance: Tensor) -> Gaussian:
 def _parts(whole: Snapshot) -> dict[str, Snapshot]:
     parts: dict[str, Snapshot] = {}
 
-    def add(name: str, kernel: Any, add_mean: Any) -> None:
+    def add(name: str, index: int | None, kernel: Any, add_mean: Any) -> None:
         names = (name, *(f"{name}_{i}" for i in range(2, len(parts) + 2)))
         part = replace(
-            whole, belief=replace(whole.belief, kernel=kernel), add_mean=add_mean, is_part=True
+            whole, belief=whole.belief.part(index, kernel), add_mean=add_mean, is_part=True
         )
         parts[next(name for name in names if name not in parts)] = part
 
@@ -94,17 +99,17 @@ def _parts(whole: Snapshot) -> dict[str, Snapshot]:
         kernel._reads_batches = bool(batch_dims(whole.belief.kernel, whole.X))
         return kernel
 
-    for term in terms(whole.belief.kernel):
+    for index, term in enumerate(terms(whole.belief.kernel)):
         kernel = term if callable(term) else offset(term)
-        add(getattr(kernel, "label", None) or type(kernel).__name__, kernel, None)
+        add(getattr(kernel, "label", None) or type(kernel).__name__, index, kernel, None)
     if whole.add_mean is not None:
-        add("mean", offset(0.0), whole.add_mean)
+        add("mean", None, offset(0.0), whole.add_mean)
     return parts
 
 # %% ../../nbs/api/posterior/04_posterior.ipynb #c0c90013
 @torch.no_grad()
 def _updated(old: Snapshot, X: Any, y: Any, noise: Any) -> Snapshot:
-    if old.noise is None or old.y is None:
+    if (old.noise is None and old.absorb is None) or old.y is None:
         raise ValueError("Only a regression model has a closed-form update: use set_data and fit.")
     X, axis = old.as_new_inputs(X).detach().clone(), batch_dims(old.belief.kernel, old.X)
     y = (
@@ -112,7 +117,12 @@ def _updated(old: Snapshot, X: Any, y: Any, noise: Any) -> Snapshot:
         .detach()
         .to(X)
     )
+    if old.absorb is not None and noise is None:
+        return replace(old, belief=old.absorb(old.belief, X, y))
     noise, residual = old.new_noise(noise, y), y - old.with_mean(torch.zeros_like(y), X)
+    if isinstance(old.belief, SeriesBelief):
+        return replace(old, belief=old.belief.appended(X, noise.clone(), residual))
+    assert old.noise is not None
     if old.belief.S is not None:
         belief = absorb(old.belief, X, residual, noise, old.inflate)
     else:
@@ -132,6 +142,13 @@ def _updated(old: Snapshot, X: Any, y: Any, noise: Any) -> Snapshot:
 # %% ../../nbs/api/posterior/04_posterior.ipynb #f2b19b99
 @torch.no_grad()
 def _left_out(of: Snapshot) -> Component:
+    if isinstance(of.belief, SeriesBelief):
+        loc, var, own = of.belief.left_out()
+        return _apart(
+            of.with_mean(loc, of.belief.inputs()),
+            var,
+            of.likelihood if of.noise is None else known_noise(own),
+        )
     X, y, noise = of.X, of.y, of.noise
     if y is None or (noise is None and of.belief.S is None):
         raise ValueError("Leaving one out needs targets, and a posterior that is not an MCMC draw.")
@@ -149,8 +166,10 @@ def _left_out(of: Snapshot) -> Component:
         factored = seen[..., seen_points(y)]
         loc[seen], var[seen] = (part[factored].to(y) for part in left_out_exactly(of.belief))
         var = (var - noise * seen).clamp(min=0)
-    loc = loc + mean
-    likelihood = of.likelihood if noise is None else known_noise(noise)
+    return _apart(loc + mean, var, of.likelihood if noise is None else known_noise(noise))
+
+
+def _apart(loc: Tensor, var: Tensor, likelihood: Likelihood) -> Component:
     return Component(
         loc, var, likelihood, lambda n: loc + var.sqrt() * loc.new_empty(n, *loc.shape).normal_()
     )
@@ -210,4 +229,5 @@ class Posterior:
 
     def __repr__(self) -> str:
         first = self.snapshots[0]
-        return f"Posterior(X: {tuple(first.X.shape)}, draws={len(self.snapshots)})"
+        X = first.belief.inputs() if isinstance(first.belief, SeriesBelief) else first.X
+        return f"Posterior(X: {tuple(X.shape)}, draws={len(self.snapshots)})"

@@ -229,7 +229,7 @@ def settle(
 
 # %% ../../nbs/api/solvers/05_chain.ipynb #53b43661
 class Path(NamedTuple):
-    "The statics s have a mean and a scale. Given them, the states have mean loc + shift (s − mean)."
+    "Given the statics s, the states have mean loc + shift (s − static_loc)."
 
     loc: Tensor  # (S, T, d)
     transition: Tensor  # (S, T, d, d)
