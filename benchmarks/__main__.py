@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import exact, fitting, guides, markov, models, series
+from benchmarks import exact, fitting, guides, large, markov, models, series
 
 SIMULATED = [
     exact.exact_step,
@@ -27,8 +27,11 @@ SIMULATED = [
     series.series_step,
     series.series_prediction,
     series.series_scale,
+    large.bounded_memory,
+    large.two_processes,
+    *[large.gpu_step] * torch.cuda.is_available(),
 ]
-ON_DATA = [fitting.classification_fit, markov.binary_panels, series.series_fit]
+ON_DATA = [large.vecchia_fit, fitting.classification_fit, markov.binary_panels, series.series_fit]
 
 
 def describe_run(dtype: str) -> str:

@@ -6,8 +6,9 @@
 __all__ = ['as_tensor', 'common_dtype', 'is_transformed', 'is_compiling', 'check_finite', 'has_nan', 'seen_points', 'as_inputs',
            'match_inputs', 'as_targets', 'broadcasts', 'check_memory']
 
-# %% ../nbs/api/01_checks.ipynb #9ec1a934
+# %% ../nbs/api/01_checks.ipynb #368e6248
 import math
+import warnings
 from functools import cache, reduce
 from typing import Any
 
@@ -21,6 +22,13 @@ def as_tensor(value: Any, name: str) -> Tensor:
     "`value` as a tensor of real numbers. Masked entries of a NumPy array become NaN."
     if isinstance(value, Tensor) and not value.is_complex():
         return value
+    if (
+        isinstance(value, np.memmap)
+        and value.dtype in (np.float32, np.float64)
+        and min(value.strides, default=0) > 0
+    ):
+        with warnings.catch_warnings(action="ignore"):  # that it is read-only; we never write to it
+            return torch.from_numpy(value)
     if isinstance(value, np.ma.MaskedArray):
         value = np.ma.filled(value.astype(float), np.nan)
     try:

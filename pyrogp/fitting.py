@@ -23,6 +23,8 @@ from torch import Tensor
 from .lbfgs import Point, lbfgs
 from .objective import Objective, numerical_cause, progress_bar
 from .plan import Plan
+from .sharding import ShardedObjective, sharded
+from .team import agreed, gathered, ranks
 
 # %% ../nbs/api/24_fitting.ipynb #7c85b62c
 @dataclass
@@ -56,25 +58,27 @@ def _or_infinity(function: Callable[[], float]) -> float:
 def _choose_start(objective: Objective, plan: Plan, args: tuple[Any, ...]) -> None:
     def loss_at(start: Callable[[], None]) -> float:
         start()
+        objective.share()
         if plan.solve is not None:
             plan.solve(True)
         with torch.no_grad(), torch.random.fork_rng([]):  # the same draws for every candidate
-            return objective.loss(*args).item()
+            return objective.combine(objective.loss(*args)).item()
 
-    best = plan.starts[-1] if plan.starts else None
+    count = min(gathered(len(plan.starts)))  # all ranks must try equally many
+    starts = [*plan.starts[: count - 1], plan.starts[-1]] if count else []
+    best = starts[-1] if starts else None
     try:
-        best = min(
-            plan.starts, key=lambda start: _or_infinity(lambda: loss_at(start)), default=None
-        )
+        best = min(starts, key=lambda start: _or_infinity(lambda: loss_at(start)), default=None)
     finally:
         if best is not None:
             best()
+    objective.share()
     if plan.solve is not None:
         plan.solve(True)
 
 # %% ../nbs/api/24_fitting.ipynb #8f12a91d
 def _descend(
-    objective: Objective, plan: Plan, args: tuple[Any, ...], tolerance: float
+    objective: Objective, plan: Plan, args: tuple[Any, ...], tolerance: float, memory: Any = None
 ) -> Generator[float, None, str | None]:
     "Yield the loss at each step. Return None on convergence, and else what went wrong."
     solved, scales, settled = set(plan.solved), plan.scales(), True
@@ -88,6 +92,9 @@ def _descend(
 
     origin, scale = flat(free), flat([torch.ones_like(p) * scales.get(p, 1) for p in free])
     block, split, latest = directions.numpy(force=True), len(directions), np.zeros(len(origin))
+    scale, block = agreed((scale, block))
+    if memory is None or not np.allclose(memory["scale"], scale, rtol=0.1, atol=0):
+        memory = {"scale": scale}
 
     def natural(vector: np.ndarray, matrix: np.ndarray) -> np.ndarray:
         return np.concatenate([matrix @ vector[:split], (scale * vector)[split:]])
@@ -109,7 +116,7 @@ def _descend(
         return Point(x, value, natural(gradient, block.T))
 
     best = evaluate(latest)
-    search = lbfgs(evaluate, best, tolerance, plan.resolution)
+    search = lbfgs(evaluate, best, tolerance, plan.resolution, memory)
     try:
         while True:
             yield best.value
@@ -119,9 +126,9 @@ def _descend(
     finally:
         if not np.array_equal(latest, best.x):
             loss_at(best.x)
-    if plan.refine():
-        return (yield from _descend(objective, plan, args, tolerance))
-    if not settled:
+    if any(gathered(plan.refine())):
+        return (yield from _descend(objective, plan, args, tolerance, memory))
+    if not all(gathered(settled)):
         return "the variational belief did not settle, as can happen with heavy-tailed noise."
     return None if converged else "no step lowers the loss, though its gradient is not zero."
 
@@ -164,6 +171,7 @@ def fit(
     *args: Any,  # for a guide, the arguments of its model
     max_steps: int = 10_000,
     tolerance: float = 0.01,  # the gain in nats that is not worth ten more steps, per 1,000 points
+    distributed: bool = False,  # under torchrun, treat each rank's data as a shard of the whole
     **kwargs: Any,  # for a guide, further arguments of its model
 ) -> FitReport:
     "Optimize a model or a guide until it converges. If it does not, warn and say why."
@@ -172,26 +180,32 @@ def fit(
             f"max_steps is {max_steps} and tolerance is {tolerance}: pass positive numbers."
         )
     started, losses = time.perf_counter(), list[float]()
-    with (
-        module.fit_plan(*args, **kwargs)
-        if hasattr(module, "fit_plan")
-        else nullcontext(Plan()) as plan
-    ):
-        objective = Objective(module, plan.loss)
+    planning = getattr(module, "fit_plan", lambda *_, **__: nullcontext(Plan()))
+    with sharded(module, distributed), planning(*args, **kwargs) as plan:
+        plan.size, plan.resolution = (sum(gathered(own)) for own in (plan.size, plan.resolution))
+        objective = (ShardedObjective if distributed else Objective)(module, plan.loss)
+        objective.planned = plan.loss is not None
         if kwargs:
             objective.model, objective.guide = (
                 partial(f, **kwargs) for f in (objective.model, objective.guide)
             )
         _choose_start(objective, plan, args)
         first = objective.evaluate(*args)
-        random = plan.loss is None and abs(first - objective.evaluate(*args)) > plan.resolution
+        random = (
+            plan.loss is None and (first - objective.evaluate(*args)).abs().item() > plan.resolution
+        )
+        random = random or bool(getattr(objective, "private", ()))  # L-BFGS needs all on one rank
         objective.penalty = None if random else plan.penalty
         steps = (_anneal if random else _descend)(
             objective, plan, args, tolerance * max(1, plan.size / 1000)
         )
-        trouble = _run(steps, losses, max_steps) or plan.doubt()
+        trouble = _run(steps, losses, max_steps) or next(filter(None, gathered(plan.doubt())), None)
         objective.penalty = None
-        loss = fmean(losses[-50:] or [math.inf]) if random else objective.loss(*args).item()
+        loss = (
+            fmean(losses[-50:] or [math.inf])
+            if random
+            else objective.combine(objective.loss(*args)).item()
+        )
     objective.finish()
     message = "Converged." if trouble is None else f"Did not converge: {trouble}"
     report = FitReport(
@@ -222,6 +236,8 @@ def _run(
     except StopIteration as end:
         return end.value
     except KeyboardInterrupt:
+        if ranks() > 1:
+            raise
         return "it was interrupted."
     finally:
         steps.close()

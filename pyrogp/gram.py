@@ -19,6 +19,7 @@ from torch import Tensor
 
 from .checks import is_transformed
 from .linalg import cut, row_blocks
+from .streaming import FORGETFUL
 
 # %% ../nbs/api/03_gram.ipynb #9d0a8969
 Gradients = list[Tensor | None]
@@ -113,7 +114,9 @@ class Gram:
 
     def _blocks(self, lower: bool) -> list[tuple[slice, slice]]:
         *batch, height, width = self.shape
-        blocks = row_blocks(height, width * math.prod(batch) * (4 if lower else 2))
+        blocks = row_blocks(
+            height, width * math.prod(batch) * (4 if lower else 2), device=self.tensors[0].device
+        )
         return [(rows, slice(0, rows.stop if lower else width)) for rows in blocks]
 
     def block(self, rows: slice, columns: slice) -> tuple[Tensor, Pullback]:
@@ -221,7 +224,7 @@ class _Dense(torch.autograd.Function):
     def forward(ctx: Any, gram: Gram, *tensors: Tensor) -> Tensor:
         ctx.gram, ctx.kept = gram.on([]), []
         ctx.save_for_backward(*tensors)
-        return gram.fill(kept=ctx.kept)
+        return gram.fill(kept=None if FORGETFUL.get() else ctx.kept)
 
     @staticmethod
     def backward(ctx: Any, G: Tensor) -> tuple[Tensor | None, ...]:

@@ -9,7 +9,7 @@ __all__ = ['Point', 'lbfgs']
 import math
 from collections import deque
 from collections.abc import Callable, Generator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -66,12 +66,19 @@ def _line_search(
 
 # %% ../nbs/api/23_lbfgs.ipynb #d4c4e5d0
 def lbfgs(
-    evaluate: Callable[[np.ndarray], Point], point: Point, tolerance: float, resolution: float = 0.0
+    evaluate: Callable[[np.ndarray], Point],
+    point: Point,
+    tolerance: float,
+    resolution: float = 0.0,
+    memory: Any = None,
 ) -> Generator[Point, None, bool]:
     "Yield better and better points. Return whether the last is a minimum."
+    # A search on nearly the same function can go on with the `memory` of the one before.
     pairs: deque[tuple[np.ndarray, np.ndarray, float]] = deque(
         maxlen=30 if len(point.x) < 10**5 else 8
     )
+    if memory is not None:
+        pairs = memory.setdefault("pairs", pairs)
     recent, expected_gain = deque([point.value], maxlen=11), math.inf
     while np.abs(point.gradient).max(initial=0) > 1e-3 * tolerance:
         direction = _direction(point.gradient, pairs)

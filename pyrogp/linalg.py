@@ -232,11 +232,13 @@ def row_blocks(
     width: int,  # numbers in a row
     *,
     at_least: int = 64,  # rows in a block, however wide they are
+    device: torch.device | None = None,  # an accelerator gets 64 times as many numbers
 ) -> list[slice]:
     "Even slices of about 2¹⁷ numbers that cover the rows. There is always at least one."
     _prime_allocator()
     count, width, at_least = int(count), int(width), int(at_least)  # a tracer makes sizes tensors
-    blocks = max(1, round(count / max(at_least, 2**17 // max(width, 1))))
+    numbers = 2**17 if device is None or device.type == "cpu" else 2**23
+    blocks = max(1, round(count / max(at_least, numbers // max(width, 1))))
     return [slice(count * i // blocks, count * (i + 1) // blocks) for i in range(blocks)]
 
 # %% ../nbs/api/02_linalg.ipynb #fcbe20b2

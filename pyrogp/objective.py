@@ -71,6 +71,7 @@ class Objective:
             None,
             False,
         )
+        self.planned = False  # whether `loss_fn` is a plan's
         self.penalty: Callable[[], Tensor] | None = None  # added to the loss by `evaluate`
         self.add(self._own())
 
@@ -104,15 +105,26 @@ class Objective:
             loss = loss + penalty
         if self.good is None:
             self.add(self._own())
-        if not math.isfinite(value := loss.item()):
-            raise NotFiniteError(f"The loss is {value}.")
         if loss.requires_grad:
             loss.backward(retain_graph=self.retain_graph)
-        gradients = (p.grad for p in self.parameters if p.grad is not None)
-        if not math.isfinite(sum((g.sum() if g.dim() else g).item() for g in gradients)):
+        loss = self.combine(loss, gradients=True)
+        if not math.isfinite(value := loss.item()):
+            raise NotFiniteError(f"The loss is {value}.")
+        sums = [
+            p.grad.sum() if p.grad.dim() else p.grad for p in self.parameters if p.grad is not None
+        ]
+        # On an accelerator each number that is read makes the host wait, so they are added there.
+        if not math.isfinite(sum(map(Tensor.item, sums)) if loss.is_cpu else sum(sums)):
             raise NotFiniteError("The gradient of the loss holds NaN or inf.")
         self.good = [(parameter, parameter.data.clone()) for parameter in self.parameters]
         return loss.detach()
+
+    def combine(self, loss: Tensor, gradients: bool = False) -> Tensor:
+        "The loss over all processes, given this one's. There is only one here."
+        return loss
+
+    def share(self) -> None:
+        "Give all processes the same parameters."
 
     def restore(self) -> None:
         "Go back to the last parameters that `evaluate` found good."

@@ -7,16 +7,19 @@ __all__ = ['train']
 
 # %% ../nbs/api/22_training.ipynb #81c6e969
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
+from collections.abc import Callable, Iterable, Iterator, Sized
+from contextlib import closing, contextmanager
 from itertools import repeat
 from typing import Any
 
+import numpy as np
 import torch
 
 from .compiling import CompiledStepper
 from .objective import Objective, numerical_cause, progress_bar
+from .sharding import ShardedObjective, sharded
 from .stepping import Stepper
+from .team import ranks
 
 # %% ../nbs/api/22_training.ipynb #6409b776
 def _endless(batches: Iterable[Any]) -> Iterator[Any]:
@@ -40,6 +43,31 @@ def _endless(batches: Iterable[Any]) -> Iterator[Any]:
             )
         batches = remembered or batches
 
+# %% ../nbs/api/22_training.ipynb #c31ecdd7
+@contextmanager
+def _expecting(module: Any, batches: Any) -> Iterator[None]:
+    "Tell a model that takes batches of (X, y) how many rows they stand for, if that is known."
+    expect, count = getattr(module, "expect", None), None
+    if expect and isinstance(getattr(batches, "dataset", None), Sized):
+        count = len(
+            batches.dataset
+            if batches.batch_size is None or not isinstance(batches.sampler, Sized)
+            else batches.sampler
+        )
+    elif (
+        expect
+        and isinstance(batches, list | tuple)
+        and all(isinstance(b, list | tuple) and len(b) == 2 for b in batches)
+    ):
+        count = sum(np.shape(y)[-1] for _, y in batches)
+    if expect:
+        expect(count)
+    try:
+        yield
+    finally:
+        if expect:
+            expect(None)
+
 # %% ../nbs/api/22_training.ipynb #796e7a1e
 def _arguments(module: Any, batches: Iterable[Any] | None, batch_size: int | None) -> Iterator[Any]:
     if batch_size is None:
@@ -50,7 +78,8 @@ def _arguments(module: Any, batches: Iterable[Any] | None, batch_size: int | Non
         )
     if not hasattr(module, "minibatches"):
         raise ValueError(
-            f"A {type(module).__name__} cannot draw minibatches: use VariationalSparseGP, "
+            f"A {type(module).__name__} cannot draw minibatches: use VariationalSparseGP or "
+            "VecchiaGP, "
             "or for a guide pass batches."
         )
     return module.minibatches(batch_size)
@@ -67,13 +96,23 @@ def train(
     batches: Iterable[Any] | None = None,  # tuples of arguments for the model and the guide
     batch_size: int | None = None,  # or, for a variational GP, minibatches of its own data
     compile: bool = False,  # worth its seconds of compiling for many steps of a small model
+    distributed: bool = False,  # under torchrun, treat each rank's data as a shard of the whole
 ) -> list[float]:  # the loss before each step
     "Optimize the parameters of a model and its guide."
     if not hasattr(num_steps, "__index__") or num_steps < 0:
         raise ValueError(f"num_steps is {num_steps!r}: pass a whole number that is zero or more.")
-    objective = Objective(gpmodule, loss_fn, retain_graph)
-    stepper, losses = (CompiledStepper if compile else Stepper)(optimizer, objective), list[float]()
-    arguments = _arguments(gpmodule, batches, batch_size)
+    if compile and distributed:
+        raise ValueError("compile and distributed cannot be combined: leave one out.")
+    with _expecting(gpmodule, batches), sharded(gpmodule, distributed):
+        objective = (ShardedObjective if distributed else Objective)(
+            gpmodule, loss_fn, retain_graph
+        )
+        stepper = (CompiledStepper if compile else Stepper)(optimizer, objective)
+        return _loop(stepper, _arguments(gpmodule, batches, batch_size), num_steps)
+
+# %% ../nbs/api/22_training.ipynb #f9ae690a
+def _loop(stepper: Stepper, arguments: Iterator[Any], num_steps: int) -> list[float]:
+    objective, losses = stepper.objective, list[float]()
     try:
         with closing(stepper), progress_bar(num_steps) as show:
             for _ in range(num_steps):
@@ -81,7 +120,10 @@ def train(
                 show(losses[-1])
     except BaseException as error:
         objective.restore()
-        cause, interrupted = numerical_cause(error), isinstance(error, KeyboardInterrupt)
+        cause, interrupted = (
+            numerical_cause(error),
+            isinstance(error, KeyboardInterrupt) and ranks() == 1,
+        )
         if objective.good is None or not (cause or interrupted):
             raise
         reason = (
@@ -93,7 +135,7 @@ def train(
             f"Training stopped after {len(losses)} of {num_steps} steps, and kept the last "
             f"parameters that gave a finite loss. {reason}",
             RuntimeWarning,
-            stacklevel=3,
+            stacklevel=4,
         )
     finally:
         objective.finish()

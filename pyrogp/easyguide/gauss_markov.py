@@ -76,7 +76,7 @@ class GaussMarkov(TorchDistribution):
         self,
         loc: Any,  # the mean of each state
         scale: Any = None,  # for numbers: the standard deviation of each, given the one before
-        transition: Any = 1.0,  # how much of a deviation from the mean carries over to the next step
+        transition: Any = 1.0,  # how much of a deviation carries over to the next step
         *,
         scale_tril: Any = None,  # for vectors: the Cholesky factor of that covariance
         validate_args: bool | None = None,

@@ -21,6 +21,7 @@ from .solution import Solution
 from ..plan import Plan
 from ..solvers.chain import rescale
 from ..supports import elementwise
+from ..team import agreed, gathered, ranks, summed
 
 # %% ../../nbs/api/easyguide/10_profile.ipynb #836f50a4
 def _minibatches(guide: Any) -> Iterator[tuple[Solution, Tensor]]:
@@ -110,7 +111,9 @@ class _Profile:
         self.record, self.best = math.inf, [solution.q for solution in self.solutions]
         self.used, self.restarts = dict[Tensor, Tensor](), 0
         self.starts = _starts(guide, self.solutions[0].chain)
-        self.held = bool(self.starts)  # whether only the real parameters move for now
+        self.held = all(
+            gathered(bool(self.starts))
+        )  # whether only the real parameters move for now
 
     def solve(self, afresh: bool = False) -> bool:
         values = self.guide._values()
@@ -157,15 +160,15 @@ class _Profile:
         "−F. Its gradient is left in the parameters."
         share, centre = 1 / len(self.batches), self.guide._centre
         loss: Any = sum(
-            solution.backward(lambda: centre()[0], weights, share)
+            solution.backward(lambda: centre()[0], ranks() * weights, share)
             for solution, weights in self.batches
         )
         if isinstance(log_jacobian := centre()[1], Tensor):
             if log_jacobian.requires_grad:
                 (-log_jacobian).backward()
             loss = loss - log_jacobian.detach()
-        if loss < self.record:
-            self.record, self.best = loss.item(), [solution.q for solution in self.solutions]
+        if (loss_of_all := summed(loss)[0].item()) < self.record:
+            self.record, self.best = loss_of_all, [solution.q for solution in self.solutions]
         return loss
 
 # %% ../../nbs/api/easyguide/10_profile.ipynb #c060787d
@@ -206,10 +209,11 @@ def _spread_out(profile: _Profile) -> str | None:
         guide.loc.data.copy_(point)
         guide.loc.grad = None
         profile.solve()
-        return -guide.loc.grad.double() if profile.loss().isfinite() else point * math.nan
+        own = -guide.loc.grad.double() if profile.loss().isfinite() else point * math.nan
+        return summed(own)[0] / ranks()
 
     try:
-        mode, L, settled = best_gaussian(gradient, mode.double(), L)
+        mode, L, settled = best_gaussian(gradient, mode.double(), agreed(L.cpu()).to(L))
         guide.scale_tril = L.to(guide.loc)
     finally:
         guide.loc.data.copy_(mode)

@@ -69,7 +69,7 @@ class Summary(dict[str, Marginal]):
     "The marginal of each site, by name."
 
     def stack(self, match: str) -> Marginal:
-        "The sites whose names begin with a match of the regular expression, along a new first axis."
+        "The sites whose names match a regular expression, along a new first axis."
         parts = [marginal for name, marginal in self.items() if re.match(match, name)]
         if not parts:
             raise ValueError(

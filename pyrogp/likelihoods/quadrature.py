@@ -44,7 +44,7 @@ def log_integral(log_g: Callable[[Tensor], Tensor], low: Tensor, high: Tensor) -
     with torch.no_grad():
         for _ in range(4):
             step = (high - low) / 32
-            grid = low + step * leading(torch.arange(33), low)
+            grid = low + step * leading(torch.arange(33, device=low.device), low)
             values = log_g(grid).nan_to_num(-math.inf, neginf=-math.inf)
             matters = values >= values.amax(0) - 30
             first, last = (
@@ -53,7 +53,10 @@ def log_integral(log_g: Callable[[Tensor], Tensor], low: Tensor, high: Tensor) -
             )
             low, high = first.amin(0) - step, last.amax(0) + step
     step = (high - low) / 256
-    return log_g(low + step * leading(torch.arange(257), low)).logsumexp(0) + step.log()
+    return (
+        log_g(low + step * leading(torch.arange(257, device=low.device), low)).logsumexp(0)
+        + step.log()
+    )
 
 # %% ../../nbs/api/likelihoods/01_quadrature.ipynb #ded3a18d
 def log_average(
@@ -75,8 +78,9 @@ def log_average(
 @cache
 def sobol_normals(count: int, dimensions: int) -> np.ndarray:
     "At least `count` fixed points with the first three moments of a standard normal."
-    engine = torch.quasirandom.SobolEngine(dimensions, scramble=True, seed=0)
-    uniform = engine.draw(max(count // 2, 2 * dimensions), dtype=torch.float64)
+    with torch.device("cpu"):
+        engine = torch.quasirandom.SobolEngine(dimensions, scramble=True, seed=0)
+        uniform = engine.draw(max(count // 2, 2 * dimensions), dtype=torch.float64)
     half = torch.special.ndtri(uniform.clamp(1e-9, 1 - 1e-9)).numpy()
     half = whitened(half)
     return np.concatenate([half, -half])

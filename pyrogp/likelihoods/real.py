@@ -35,7 +35,7 @@ def align_noise(noise: Tensor, shape: tuple[int, ...]) -> Tensor:
 # %% ../../nbs/api/likelihoods/03_real.ipynb #41353a3c
 def is_per_point(noise: Tensor) -> bool:
     "Whether aligned noise differs from point to point."
-    return noise.shape[-1:].numel() > 1
+    return noise.dim() > 0 and noise.shape[-1] > 1
 
 # %% ../../nbs/api/likelihoods/03_real.ipynb #c1d6ea75
 def new_noise(own: Tensor, given: Any, loc: Tensor) -> Tensor:
@@ -119,7 +119,7 @@ class _UncertainNoise(Likelihood):
 def _mean_log1p_square(a2: Tensor, b: Tensor) -> Tensor:
     "E log(1 + r²) for r ~ N(a, b), given a²."
     step = (21.5 + (a2 + b).detach().log1p()) / 47
-    t = (3.5 - step * leading(torch.arange(48), step)).exp()
+    t = (3.5 - step * leading(torch.arange(48, device=step.device), step)).exp()
     stretch = 2 * t * b
     missing = -torch.expm1(-0.5 * stretch.log1p() - t * a2 / (1 + stretch))
     return step * (missing * (-t).exp()).sum(0)

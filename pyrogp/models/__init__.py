@@ -11,6 +11,7 @@ from .gpr import GPRegression
 from .model import GPModel
 from .sgpr import SparseGPRegression
 from .state_space import StateSpaceGP
+from .vecchia import VecchiaGP
 from .vgp import VariationalGP
 from .vsgp import VariationalSparseGP
 
@@ -22,4 +23,5 @@ __all__ = [
     "StateSpaceGP",
     "VariationalGP",
     "VariationalSparseGP",
+    "VecchiaGP",
 ]

@@ -17,13 +17,17 @@ from torch import Tensor
 from ..checks import as_tensor, check_finite
 from ..module import describe
 from ..parameterized import Parameterized, below
+from ..streaming import is_large
 
 # %% ../../nbs/api/models/02_draws.ipynb #2ee94d63
 @torch.no_grad()
-def frozen_copy(module: Parameterized, values: dict[str, Tensor]) -> Any:
+def frozen_copy(module: Parameterized, values: dict[str, Tensor], share_large: bool = False) -> Any:
     "A deep copy with no priors and no gradients. It takes out of `values` each one that it uses."
     # Data may be the result of a computation, which deepcopy would refuse.
-    twin = deepcopy(module, {id(tensor): tensor.clone() for tensor in module.buffers()})
+    twin = deepcopy(
+        module,
+        {id(t): t.detach() if share_large and is_large(t) else t.clone() for t in module.buffers()},
+    )
     with pyro.poutine.block():
         for owner in below(twin):
             for name in list(owner._pyro_samples):

@@ -64,6 +64,9 @@ class GPLVM(Parameterized):
         with self._at(self.X) as base:
             base.guide()
 
+    def join_shards(self) -> None:
+        raise ValueError("A GPLVM cannot be sharded: train it in one process.")
+
     def direct_loss(self, sites: set[str]) -> Callable[[], Tensor] | None:
         "Minus the ELBO without Pyro's tracing, if X is the only site that the base model lacks."
         base_loss = self.base_model.direct_loss(sites - {self._full_name("X")})

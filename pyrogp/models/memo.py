@@ -16,18 +16,13 @@ from torch import Tensor
 from ..checks import is_transformed
 from ..conditioning import Conditional
 from ..gram import Gram
-
-# %% ../../nbs/api/models/01_memo.ipynb #bbe3a83a
-def _same(old: Tensor, new: Tensor) -> bool:
-    if (old.shape, old.dtype, old.device) != (new.shape, new.dtype, new.device):
-        return False
-    return torch.equal(old, new) or torch.allclose(old, new, rtol=0, atol=0, equal_nan=True)
+from ..streaming import Held
 
 # %% ../../nbs/api/models/01_memo.ipynb #5f3a7b3f
 class Memo:
     "The last `Conditional` of a model, with a copy of all that it was computed from."
 
-    last: tuple[list[Any], list[Tensor], Conditional] | None = None
+    last: tuple[list[Any], list[Held], Conditional] | None = None
 
     def recall(
         self,
@@ -47,12 +42,12 @@ class Memo:
         if is_transformed() or (torch.is_grad_enabled() and any(t.requires_grad for t in tensors)):
             return compute()
         last = self.last
-        if not (last and last[0] == settings and all(map(_same, last[1], tensors))):
+        if not (last and last[0] == settings and all(map(Held.equals, last[1], tensors))):
             self.last = last = None  # free the old factor before making the new one
             belief = compute()
             S = None if belief.S is None else belief.S.clone()
             belief = replace(belief, X=belief.X.clone(), v=belief.v.clone(), S=S)
-            self.last = last = settings, [tensor.detach().clone() for tensor in tensors], belief
+            self.last = last = settings, [Held(tensor.detach()) for tensor in tensors], belief
         return last[2] if last[2].kernel is kernel else replace(last[2], kernel=kernel)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -52,13 +52,13 @@ class _Marginalized(GPModel):
     def _prior_variance(self) -> Tensor:
         return variances_of(self.kernel, self.X)
 
-    def _loss(self) -> Tensor:
-        values, penalty = self._prior()[0](self._residual())
+    def _loss(self, *batch: Any) -> Tensor:
+        values, penalty = self._prior(*batch)[0](self._residual())
         loss = -(values.sum() if values.dim() else values)
         return loss if penalty is None else loss + penalty
 
     @pyro_method
-    def model(self) -> Any:
+    def model(self, *batch: Any) -> Any:
         "Observe `y` under the marginal likelihood. With no `y`, give its prior mean and variance."
         self._memory.last = None  # the parameters are about to move, so free the old factor
         with self._as_model():
@@ -66,8 +66,9 @@ class _Marginalized(GPModel):
             if (y := self.y) is None:
                 var = self._prior_variance() + self._noise()
                 return self._add_mean(torch.zeros_like(var), self.X), var
-            mean, (score, draw) = self._add_mean(torch.zeros_like(y), self.X), self._prior()
-            values, penalty = score(y - mean)
+            mean, (score, draw) = mean_at(self.mean_function, self.X, y.shape), self._prior(*batch)
+            values, penalty = score(y if mean is None else y - mean)
+            mean = y.new_zeros(()) if mean is None else mean
             if penalty is not None:
                 pyro.factor(self._full_name("trace_term"), -penalty)
             site = Implicit(

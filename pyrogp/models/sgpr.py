@@ -8,7 +8,7 @@ __all__ = ['SparseGPRegression']
 # %% ../../nbs/api/models/07_sgpr.ipynb #707ba213
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -17,61 +17,103 @@ from torch import Tensor
 from ..checks import has_nan, is_transformed
 from ..conditioning import Conditional, prior_factor
 from ..gram import given, gram_of, variances_of
-from ..linalg import add_to_diagonal, from_columns, to_columns
+from ..likelihoods.real import is_per_point
+from ..linalg import add_to_diagonal, cut, from_columns, to_columns
+from .draws import frozen_copy
+from .inducing import Inducing
 from .regression import Draw, Regression, Score
 from ..solvers.dense import Options, log_densities
 from ..solvers.inducing import Projections, marginals, statistics
 from ..solvers.natural import inverse_factor
+from ..streaming import recomputed
+from ..team import ranks, summed
 
 # %% ../../nbs/api/models/07_sgpr.ipynb #a68014ea
 class _Summary(NamedTuple):
-    "What the data say about v, in float64."
+    "What some rows say, in float64. Each field is a sum, which adds over chunks and ranks."
 
     Phi: Tensor  # A D⁻¹ Aᵀ
     b: Tensor  # (*outputs, M)
-    weights: Tensor  # 1/d, which broadcasts to the residuals
-    residual: Tensor  # with zero for missing
+    fit: Tensor  # −Σ (r²/d + log 2πd)
+    prior: Tensor  # Σ k/d
 
 # %% ../../nbs/api/models/07_sgpr.ipynb #7a2340bb
-def _summarize(projections: Projections, noise: Tensor, residual: Tensor) -> _Summary:
+def _summarize(
+    projections: Projections, noise: Tensor, prior: Tensor | None, residual: Tensor
+) -> _Summary:
     weights, batch, size = noise.reciprocal(), projections.L.dim() - 2, projections.L.shape[-1]
-    if is_transformed() or has_nan(residual):
+    # All ranks must agree on the shapes, whichever of them has a gap.
+    if is_transformed() or has_nan(residual) or (ranks() > 1 and residual.dim() > 1):
         weights, residual = weights * ~residual.isnan(), residual.nan_to_num()
+    r, log_2pi = residual.double(), math.log(2 * math.pi)
     if weights.dim():
         weights = weights.expand(*weights.shape[:-1], residual.shape[-1])
         batch = residual.dim() - 1 if weights.dim() - 1 > batch else batch  # a Φ for each output
         Phi, b = statistics(projections, weights, to_columns(weights * residual, batch))
+        weights = weights.double()
+        fit = (torch.where(weights > 0, weights / (2 * math.pi), 1).log() - r * r * weights).sum(-1)
+        total = fit.new_zeros(()) if prior is None else (prior * weights).sum(-1)
     else:
         Phi, b = (
             weights * sums for sums in statistics(projections, None, to_columns(residual, batch))
         )
-    return _Summary(
-        Phi, from_columns(b, (*residual.shape[:-1], size)), weights.double(), residual.double()
-    )
+        weights = weights.double()
+        fit = (weights.log() - log_2pi) * r.shape[-1] - (r * r).sum(-1) * weights
+        total = fit.new_zeros(()) if prior is None else prior.sum(-1, dtype=torch.float64) * weights
+    return _Summary(Phi, from_columns(b, (*residual.shape[:-1], size)), fit, total)
 
 # %% ../../nbs/api/models/07_sgpr.ipynb #29a3fecc
-def _score(
-    projections: Projections, noise: Tensor, prior: Tensor | None, residual: Tensor
-) -> tuple[Tensor, Tensor | None]:
-    "The log density of each output, and with the `prior` variances the trace term."
-    Phi, b, weights, r = _summarize(projections, noise, residual)
+def _score(summary: _Summary, vfe: bool, like: Tensor) -> tuple[Tensor, Tensor | None]:
+    "The log density of each output, and for VFE the trace term."
+    Phi, b, fit, prior = summary
     small = log_densities(given(Phi), Phi.new_ones(()), b, Options(0.0, share=-1))
-    log_2pi, count = math.log(2 * math.pi), r.shape[-1]
-    if weights.dim():
-        fit = (torch.where(weights > 0, weights / (2 * math.pi), 1).log() - r * r * weights).sum(-1)
-    else:
-        fit = (weights.log() - log_2pi) * count - (r * r).sum(-1) * weights
-    values = torch.add(b.shape[-1] * log_2pi / 2 - small, fit, alpha=0.5)
-    if prior is None:
-        return values.to(residual), None
-    total = (
-        (prior * weights).sum(-1) if weights.dim() else prior.sum(-1, dtype=torch.float64) * weights
-    )
-    unexplained = total - Phi.diagonal(0, -2, -1).sum(-1)
-    return values.to(residual), unexplained.clamp(min=0).expand(values.shape).sum().to(residual) / 2
+    values = torch.add(b.shape[-1] * math.log(2 * math.pi) / 2 - small, fit, alpha=0.5)
+    if not vfe:
+        return values.to(like), None
+    unexplained = prior - Phi.diagonal(0, -2, -1).sum(-1)
+    return values.to(like), unexplained.clamp(min=0).expand(values.shape).sum().to(like) / 2
+
+# %% ../../nbs/api/models/07_sgpr.ipynb #2b0199a1
+class _Pooling(Inducing, Regression):
+    _pooled: Any = None
+    _factor: Callable[[], Tensor]
+    _summary: Callable[..., _Summary]
+
+    def set_data(self, X: Any, y: Any = None) -> None:
+        super().set_data(X, y)
+        self._pooled = None
+
+    def join_shards(self) -> None:
+        super().join_shards()
+        self._pooled = None
+
+    @torch.no_grad()
+    def leave_shards(self) -> None:
+        twin = frozen_copy(self, {}, share_large=True)
+        sources = twin._factor(), twin._noise(), twin._residual()
+        self._pooled = [*twin._summary(*sources)[:2], *_traces(*sources)]
+
+    def _pooled_for(self, *sources: Tensor) -> list[Tensor] | None:
+        if self._pooled is None:
+            return None
+        Phi, b, *old = (part.to(self.X.device) for part in self._pooled)
+        if not all(
+            a.shape == new.shape and (a - new).norm() <= 1e-6 * a.norm()
+            for a, new in zip(old, _traces(*sources), strict=True)
+        ):
+            raise ValueError(
+                "The model has changed since it was trained on shards: call gp.train(model, "
+                "num_steps=0, distributed=True) "
+                "on all ranks, or set_data to use this shard alone."
+            )
+        return [Phi, b]
+
+
+def _traces(L: Tensor, noise: Tensor, residual: Tensor) -> list[Tensor]:
+    return [part.detach().double() for part in (L, noise.mean(), residual[..., :1000].nan_to_num())]
 
 # %% ../../nbs/api/models/07_sgpr.ipynb #71c43dc7
-class SparseGPRegression(Regression):
+class SparseGPRegression(_Pooling):
     "Gaussian process regression through inducing points, in O(NM²) time."
 
     def __init__(
@@ -79,7 +121,7 @@ class SparseGPRegression(Regression):
         X: Any,
         y: Any,
         kernel: Callable[..., Tensor],
-        Xu: Any,  # the inducing inputs, laid out as X; they are copied, and learned
+        Xu: Any,  # the inducing inputs, laid out as X, or their number; they are learned
         noise: Any = None,  # the variance of the noise; 1 by default
         mean_function: Callable[[Tensor], Any] | None = None,
         approx: str | None = None,  # "VFE" by default, or "DTC" or "FITC"
@@ -95,44 +137,64 @@ class SparseGPRegression(Regression):
     def _sites(self) -> list[str]:
         return ["y", "trace_term"] if self.approx == "VFE" else ["y"]
 
-    def _project(self) -> tuple[Projections, Tensor]:
+    def _project(
+        self, X: Tensor, noise: Tensor, L: Tensor | None = None
+    ) -> tuple[Projections, Tensor]:
         "The blocks of A, and the noise d."
-        Xu, noise = self._inducing(), self._noise()
-        L = prior_factor(self.kernel, Xu, self.jitter)
-        projections = Projections(gram_of(self.kernel, self.X, Xu), L)
+        Xu = self._inducing()
+        projections = Projections(gram_of(self.kernel, X, Xu), self._factor() if L is None else L)
         if self.approx == "FITC":
-            noise = noise + (variances_of(self.kernel, self.X) - _explained(projections)).clamp(
-                min=0
-            )
+            noise = noise + (variances_of(self.kernel, X) - _explained(projections)).clamp(min=0)
         return projections, noise
 
+    def _factor(self) -> Tensor:
+        return prior_factor(self.kernel, self._inducing(), self.jitter)
+
+    def _summary(self, L: Tensor, noise: Tensor, residual: Tensor) -> _Summary:
+        def of(rows: slice) -> _Summary:
+            X, own = (
+                cut(self.X, rows, self._axis),
+                cut(noise, rows, -1) if is_per_point(noise) else noise,
+            )
+            prior = variances_of(self.kernel, X) if self.approx == "VFE" else None
+            return _summarize(*self._project(X, own, L), prior, cut(residual, rows, -1))
+
+        chunks, lean = self._chunks()
+        parts = (
+            of(rows) if lean or len(chunks) == 1 else recomputed(self, of, rows) for rows in chunks
+        )
+        return _Summary(*summed(*reduce(lambda a, b: _Summary(*map(torch.add, a, b)), parts)))
+
     def _prior(self) -> tuple[Score, Draw]:
-        (projections, noise), vfe = self._project(), self.approx == "VFE"
-        prior = variances_of(self.kernel, self.X) if vfe else None
-        return partial(_score, projections, noise, prior), partial(_draw, projections, noise)
+        L, noise = self._factor(), self._noise()
+        return (
+            lambda residual: _score(
+                self._summary(L, noise, residual), self.approx == "VFE", residual
+            ),
+            lambda shape: _draw(*self._project(self.X, noise, L), shape),
+        )
 
     def _prior_variance(self) -> Tensor:
         return (
-            super()._prior_variance() if self.approx == "FITC" else _explained(self._project()[0])
+            super()._prior_variance()
+            if self.approx == "FITC"
+            else _explained(self._project(self.X, self._noise())[0])
         )
 
     def _belief(self, values: dict[str, Tensor] | None = None) -> Conditional:
-        Xu, residual = self._inducing(), self._residual()
+        Xu, residual, noise = self._inducing(), self._residual(), self._noise()
 
         def compute() -> Conditional:
-            projections, noise = self._project()
-            (Phi, b, *_), L = _summarize(projections, noise, residual), projections.L
+            L = self._factor()
+            Phi, b = self._pooled_for(L, noise, residual) or self._summary(L, noise, residual)[:2]
             S = inverse_factor(add_to_diagonal(Phi.clone(), Phi.new_ones(())))
             v = to_columns((S @ (S.mT @ b.unsqueeze(-1))).squeeze(-1), L.dim() - 2)
             return Conditional(Xu, self.kernel, L, v.to(L), b.shape[:-1], S.to(L))
 
-        sources = [
-            gram_of(self.kernel, Xu),
-            gram_of(self.kernel, self.X, Xu),
-            Xu,
-            residual,
-            self._noise(),
-        ]
+        chunks, lean = self._chunks()
+        if self._pooled or ranks() > 1 or not (lean or len(chunks) == 1):
+            return compute()
+        sources = [gram_of(self.kernel, Xu), gram_of(self.kernel, self.X, Xu), Xu, residual, noise]
         sources += [variances_of(self.kernel, self.X)] if self.approx == "FITC" else []
         return self._memory.recall(compute, self.kernel, [self.approx, self.jitter, *sources])
 

@@ -27,11 +27,12 @@ from ..likelihoods import Gaussian, Likelihood
 from ..likelihoods.real import is_per_point
 from ..linalg import from_columns, solve_lower, to_columns
 from .draws import frozen_copy
-from .model import GPModel
+from .model import GPModel, shuffled_batches
 from ..plan import Plan
 from ..posterior.posterior import known_noise
 from ..solvers.dense import Options, log_densities
 from ..solvers.natural import first_sites, inverse_factor, optimize_sites, regress_whitened
+from ..team import gathered, ranks
 
 # %% ../../nbs/api/models/08_variational.ipynb #8e6ffb80
 class _Belief(GPModel):
@@ -150,9 +151,22 @@ class _Sites(_Belief):
         "The means and variances of f at the `rows`, and with an `S` the KL divergence."
         raise NotImplementedError
 
-    def _weight(self, rows: Tensor | None) -> float:
-        "What a term of the likelihood counts for."
-        return 1.0 if rows is None else self.X.shape[self._axis] / len(rows)
+    def _weight(self, count: int | None = None) -> float:
+        "What a term of the likelihood counts for, among `count` points or among the model's own."
+        return 1.0 if count is None else self.X.shape[self._axis] / count
+
+    def _select(self, rows: Any = None, y: Any = None) -> tuple[Any, Any, float]:
+        "Where a minibatch is, its targets, and the weight of each."
+        if y is not None:
+            raise ValueError(
+                "A VariationalGP has a belief about its own points only: use VariationalSparseGP."
+            )
+        targets = None if self.y is None else self._rows(self.y, rows, -1)
+        return rows, targets, ranks() * self._weight(None if rows is None else len(rows))
+
+    def _streamed(self, m: Tensor, S: Tensor | None) -> tuple[Tensor, Any] | None:
+        "The expected log likelihood of all the data and the divergence, if they come in chunks."
+        return None
 
     def _prior(self) -> _Prior:
         support = self._support()
@@ -176,7 +190,7 @@ class _Sites(_Belief):
         return prior
 
     @pyro_method
-    def guide(self, rows: Tensor | None = None) -> None:
+    def guide(self, *batch: Any) -> None:
         "Sample the hyperparameters' guides, and then q."
         super().guide()
         m, S = self._q()
@@ -185,8 +199,8 @@ class _Sites(_Belief):
         pyro.sample(self._full_name(self._latent), q, infer=mark)
 
     @pyro_method
-    def model(self, rows: Tensor | None = None) -> Any:
-        "Observe `y`, or its `rows`. With no `y`, give the mean and variance of f at X."
+    def model(self, rows: Any = None, y: Any = None) -> Any:
+        "Observe `y`, its `rows`, or other inputs and their `y`. With none, give f's moments at X."
         self._memory.last = None
         with self._as_model():
             self._load_pyro_samples()
@@ -197,13 +211,17 @@ class _Sites(_Belief):
             site = watcher.trace.nodes[name]
             marks: Any = {} if site["is_observed"] else site["infer"]
             own, unsupplied = "averaged_by_its_model" in marks, "drawn_from_its_prior" in marks
-            m, S = self._q() if own or (unsupplied and self.y is None) else (value, None)
+            rows, y, weight = self._select(rows, y)
+            m, S = self._q() if own or (unsupplied and y is None) else (value, None)
+            if own and rows is None and (streamed := self._streamed(m, S)):
+                prior.known.append(streamed[1])
+                return pyro.factor(self.likelihood._full_name("y"), weight * streamed[0])
             loc, var, divergence = self._marginals(m, S, rows)
             prior.known += [divergence] if own else []
-            if self.y is None:
+            if y is None:
                 return loc, var
-            with pyro.poutine.scale(scale=self._weight(rows)):
-                return self.likelihood(*self._seen(loc, var, self._rows(self.y, rows, -1)))
+            with pyro.poutine.scale(scale=weight):
+                return self.likelihood(*self._seen(loc, var, y))
 
     def _seen(self, loc: Tensor, var: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         "Drop the missing targets, for a likelihood in Pyro's style that would not."
@@ -227,10 +245,16 @@ class _Sites(_Belief):
     def _sites(self) -> list[str] | None:
         return [self._latent, "likelihood.y"] if self._is_deterministic else None
 
-    def _loss(self, rows: Tensor | None = None) -> Tensor:
-        loc, var, divergence = self._marginals(*self._q(), rows)
-        terms = self.likelihood.data_terms(loc, var, self._rows(self._targets(), rows, -1))
-        return divergence.sub(terms.sum(), alpha=self._weight(rows))
+    def _loss(self, *batch: Any) -> Tensor:
+        (rows, y, weight), q = self._select(*batch), self._q()
+        total, divergence = (rows is None and self._streamed(*q)) or self._terms(
+            *q, rows, self._targets() if y is None else y
+        )
+        return divergence.sub(total, alpha=weight)
+
+    def _terms(self, m: Tensor, S: Tensor | None, rows: Any, y: Tensor) -> tuple[Tensor, Any]:
+        loc, var, divergence = self._marginals(m, S, rows)
+        return self.likelihood.data_terms(loc, var, y).sum(), divergence
 
 # %% ../../nbs/api/models/08_variational.ipynb #77647940
 class Variational(_Sites):
@@ -244,11 +268,7 @@ class Variational(_Sites):
         "Rows for `model` and `guide`, in shuffled epochs without end."
         if isinstance(self.likelihood, Gaussian) and is_per_point(self.likelihood.variance):
             raise ValueError("A noise for each point cannot be split into minibatches: use fit.")
-        count = self.X.shape[self._axis]
-        while True:
-            order = torch.randperm(count, device=self.X.device)
-            # Even sizes, so that no step rests on a remainder of a few points.
-            yield from zip(order.tensor_split(max(1, -(-count // batch_size))), strict=True)
+        return shuffled_batches(self.X.shape[self._axis], batch_size, self.X.device)
 
     @contextmanager
     def fit_plan(self, *_: Any, widen: bool = True) -> Iterator[Plan]:
@@ -304,11 +324,7 @@ class _Solver:
         model = self.model
         with model._pyro_context, pyro.poutine.block():
             model.set_mode("guide")
-            (blocks, unexplained), y, weight = (
-                model._design(),
-                model._targets(),
-                model._weight(None),
-            )
+            (blocks, unexplained), y, weight = model._design(), model._targets(), model._weight()
             mean = model._add_mean(torch.zeros_like(self.guess), model.X)
 
             def expected(m: Tensor, v: Tensor) -> Tensor:
@@ -320,9 +336,8 @@ class _Solver:
                     expected, self.guess, mean, variances_of(model.kernel, model.X)
                 )
 
-            tolerance = (
-                max(1e-6, 1e-9 * y.numel()) if y.dtype == torch.float64 else 1e-5 * y.numel()
-            )
+            count = sum(gathered(y.numel()))
+            tolerance = max(1e-6, 1e-9 * count) if y.dtype == torch.float64 else 1e-5 * count
             regress = partial(regress_whitened, blocks)
             self.sites, found, converged = optimize_sites(regress, expected, starts(), tolerance)
             model._set_q(found.state[0], inverse_factor(found.state[1]))

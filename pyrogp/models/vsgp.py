@@ -12,28 +12,35 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..checks import as_targets, is_transformed
 from ..conditioning import prior_factor
 from ..gram import gram_of, variances_of
-from ..likelihoods import Likelihood
-from ..linalg import from_columns
+from ..likelihoods import Gaussian, Likelihood
+from ..likelihoods.real import is_per_point
+from ..linalg import cut, from_columns
+from .inducing import Inducing
 from .variational import Variational
 from ..plan import Plan
 from ..solvers.divergence import white_divergence
 from ..solvers.inducing import Projections, marginals
+from ..streaming import recomputed
+from ..team import gathered, ranks
 
 # %% ../../nbs/api/models/10_vsgp.ipynb #1492df52
-class VariationalSparseGP(Variational):
+class VariationalSparseGP(Inducing, Variational):
     "A Gaussian process with any likelihood and a Gaussian belief at inducing inputs."
 
     _latent = "u"
-    _most_rows, _given_rows = 0, None
+    _most_rows, _share = 0, 1.0
+    _given_rows: Any = None
+    _loaded: int | None = None
 
     def __init__(
         self,
         X: Any,
         y: Any,
         kernel: Callable[..., Tensor],
-        Xu: Any,  # the inducing inputs, laid out as X; they are copied, and learned
+        Xu: Any,  # the inducing inputs, laid out as X, or their number; they are learned
         likelihood: Likelihood,
         mean_function: Callable[[Tensor], Any] | None = None,
         latent_shape: Any = None,  # by default, what y and the likelihood call for
@@ -61,8 +68,48 @@ class VariationalSparseGP(Variational):
         super().set_data(X, y)
         self._most_rows = max(self._most_rows, self.X.shape[self._axis])
 
-    def _weight(self, rows: Tensor | None) -> float:
-        return self.num_data / max(1, self.X.shape[self._axis] if rows is None else len(rows))
+    def _weight(self, count: int | None = None) -> float:
+        stands_for = (
+            self._given_rows * self._share if self._given_rows else self._loaded or self._most_rows
+        )
+        return stands_for / max(1, self.X.shape[self._axis] if count is None else count)
+
+    def expect(self, count: int | None) -> None:
+        "Note how many rows the minibatches from outside have in all, or with None forget it."
+        self._loaded = count
+
+    def join_shards(self) -> None:
+        super().join_shards()
+        own = self._loaded or self._most_rows
+        self._share = own / sum(gathered(own))  # of a `num_data` that was given
+
+    def leave_shards(self) -> None:
+        self._share = 1.0
+
+    def _select(self, rows: Any = None, y: Any = None) -> tuple[Any, Any, float]:
+        if y is None:
+            return super()._select(rows)
+        X = self._check_Xnew_shape(rows, "The batch's X")
+        y = as_targets(y, X.shape[: self._axis + 1], "The batch's y").to(X)
+        if not is_transformed():
+            self._check_data(X, y)
+        if (weight := self._weight(y.shape[-1])) < 1:
+            raise ValueError(
+                "A batch has more rows than the data that it stands for: set model.num_data."
+            )
+        return (X,), y, ranks() * weight
+
+    def _streamed(self, m: Tensor, S: Tensor | None) -> tuple[Tensor, Any] | None:
+        (chunks, _), y = self._chunks(), self.y
+        by_point = isinstance(self.likelihood, Gaussian) and is_per_point(self.likelihood.variance)
+        if len(chunks) == 1 or y is None or by_point or not self._is_deterministic:
+            return None
+        parts = [
+            recomputed(self, self._terms, m, S, (cut(self.X, rows, self._axis),), cut(y, rows, -1))
+            for rows in chunks
+        ]
+        v, S = self._whitened(self._project(self._inducing()).L, m, S)
+        return torch.stack([total for total, _ in parts]).sum(), white_divergence(v, S)
 
     def _support(self) -> Tensor:
         return self._inducing()
@@ -72,7 +119,7 @@ class VariationalSparseGP(Variational):
         return Projections(gram_of(self.kernel, X, Xu), prior_factor(self.kernel, Xu, self.jitter))
 
     def _marginals(self, m: Tensor, S: Tensor | None, rows: Any) -> tuple[Tensor, Tensor, Any]:
-        X = self._rows(self.X, rows, self._axis)
+        X = rows[0] if isinstance(rows, tuple) else self._rows(self.X, rows, self._axis)
         projections = self._project(X)
         v, S = self._whitened(projections.L, m, S)
         loc, change = marginals(projections, v, S)

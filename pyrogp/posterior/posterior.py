@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['Snapshot', 'known_noise', 'Posterior']
 
-# %% ../../nbs/api/posterior/04_posterior.ipynb #362ff555
-from collections.abc import Callable
+# %% ../../nbs/api/posterior/04_posterior.ipynb #a36761f7
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ..checks import as_targets, has_nan, seen_points
-from ..conditioning import extend
+from ..conditioning import Conditional, extend
 from ..gram import batch_dims
 from ..kernels import Constant, Kernel
 from ..kernels.kernel import terms
@@ -24,14 +24,14 @@ from ..likelihoods.real import is_per_point, new_noise
 from .functions import exact_functions, functions
 from .prediction import Component, Prediction, share_out
 from .revising import absorb, left_out_by_sites, left_out_exactly
-from .series import SeriesBelief
+from ..streaming import Held
 
 # %% ../../nbs/api/posterior/04_posterior.ipynb #e693031b
 @dataclass
 class Snapshot:
     "A model's posterior under one setting of its hyperparameters."
 
-    belief: Any  # a `Conditional`, or a `SeriesBelief`, for which X and y only give the layout
+    belief: Any  # a `Conditional`, or one that holds its own data, of which X and y give the layout
     X: Tensor
     y: Tensor | None
     as_new_inputs: Callable[[Any], Tensor]
@@ -40,7 +40,8 @@ class Snapshot:
     noise: Tensor | None = None  # at X, for a regression model
     inflate: bool = False  # whether that model is FITC
     is_part: bool = False
-    absorb: Callable[..., SeriesBelief] | None = None  # appends targets that are not Gaussian
+    shared: Sequence[Held] = ()  # the data that are too large to have been copied
+    absorb: Callable[..., Any] | None = None  # appends targets that are not Gaussian
 
     def with_mean(self, values: Tensor, X: Tensor) -> Tensor:
         "Values of the function less its mean, or several samples of them, plus that mean."
@@ -49,18 +50,18 @@ class Snapshot:
         return values + self.add_mean(values.new_zeros(*self.belief.shape, values.shape[-1]), X)
 
     def functions(self, count: int, exact: bool) -> Callable[[Tensor], Tensor]:
-        if isinstance(self.belief, SeriesBelief):
+        if not isinstance(self.belief, Conditional):
             sampled = self.belief.functions(count)
         else:
             sampled = (exact_functions if exact or self.is_part else functions)(self.belief, count)
         return lambda X: self.with_mean(sampled(X.to(self.belief.X)).to(X), X)
 
     def component(self, X: Tensor, observer: Callable[[Tensor], Likelihood]) -> Component:
-        X = X.clone()  # samples are drawn later, when the caller may have changed it
+        held = Held(X)  # samples are drawn later, when the caller may have changed it
         loc, var = self.belief(X)
         few = loc.shape[-1] <= 4096  # enough for an exact joint sample
         return Component(
-            self.with_mean(loc, X), var, observer(loc), lambda n: self.functions(n, few)(X)
+            self.with_mean(loc, X), var, observer(loc), lambda n: self.functions(n, few)(held.get())
         )
 
     def new_noise(self, given: Any, like: Tensor) -> Tensor:
@@ -120,7 +121,7 @@ def _updated(old: Snapshot, X: Any, y: Any, noise: Any) -> Snapshot:
     if old.absorb is not None and noise is None:
         return replace(old, belief=old.absorb(old.belief, X, y))
     noise, residual = old.new_noise(noise, y), y - old.with_mean(torch.zeros_like(y), X)
-    if isinstance(old.belief, SeriesBelief):
+    if not isinstance(old.belief, Conditional):
         return replace(old, belief=old.belief.appended(X, noise.clone(), residual))
     assert old.noise is not None
     if old.belief.S is not None:
@@ -142,7 +143,7 @@ def _updated(old: Snapshot, X: Any, y: Any, noise: Any) -> Snapshot:
 # %% ../../nbs/api/posterior/04_posterior.ipynb #f2b19b99
 @torch.no_grad()
 def _left_out(of: Snapshot) -> Component:
-    if isinstance(of.belief, SeriesBelief):
+    if not isinstance(of.belief, Conditional):
         loc, var, own = of.belief.left_out()
         return _apart(
             of.with_mean(loc, of.belief.inputs()),
@@ -201,7 +202,7 @@ class Posterior:
     ) -> Callable[[Any], Tensor]:
         "`count` functions from the posterior, as one callable that returns (count, ..., M)."
         sampled = [each.functions(n, exact) for each, n in share_out(self.snapshots, count)]
-        order = torch.randperm(count)
+        order = torch.randperm(count, device=self.snapshots[0].X.device)
 
         def evaluate(Xnew: Any) -> Tensor:
             X = self.snapshots[0].as_new_inputs(Xnew)
@@ -225,9 +226,11 @@ class Posterior:
     def _only(self, method: str) -> Snapshot:
         if len(self.snapshots) > 1 or self.snapshots[0].is_part:
             raise ValueError(f"{method} needs a whole posterior, not a part or a mixture of draws.")
+        for data in self.snapshots[0].shared:
+            data.get()
         return self.snapshots[0]
 
     def __repr__(self) -> str:
         first = self.snapshots[0]
-        X = first.belief.inputs() if isinstance(first.belief, SeriesBelief) else first.X
+        X = first.X if isinstance(first.belief, Conditional) else first.belief.inputs()
         return f"Posterior(X: {tuple(X.shape)}, draws={len(self.snapshots)})"

@@ -167,7 +167,7 @@ class Prediction(_Summaries):
         for (_, _, likelihood, draw), count in share_out(self.components, shape.numel()):
             given_f = likelihood.distribution(draw(count))
             samples.append(given_f.rsample() if given_f.has_rsample else given_f.sample())
-        shuffled = torch.cat(samples)[torch.randperm(shape.numel())]
+        shuffled = torch.cat(samples)[torch.randperm(shape.numel(), device=samples[0].device)]
         return shuffled.reshape(shape + self.batch_shape)
 
     def __repr__(self) -> str:
@@ -178,5 +178,5 @@ def share_out(components: list[Any], count: int) -> Iterator[tuple[Any, int]]:
     "Give each of `count` samples to a component at random, and say how many each got."
     if count < 1:
         raise ValueError(f"Asked for {count} samples: ask for at least one.")
-    counts = torch.randint(len(components), (count,)).bincount().tolist()
+    counts = torch.randint(len(components), (count,), device="cpu").bincount().tolist()
     return ((component, n) for component, n in zip(components, counts, strict=False) if n)

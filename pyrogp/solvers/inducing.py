@@ -25,6 +25,7 @@ from pyrogp.linalg import (
     solve_lower,
     solve_upper,
 )
+from ..streaming import FORGETFUL
 
 # %% ../../nbs/api/solvers/02_inducing.ipynb #36a1802f
 class Projections:
@@ -33,8 +34,8 @@ class Projections:
     def __init__(self, gram: Gram, L: Tensor) -> None:
         self.gram, self.L, self.all_columns = gram, L, slice(0, gram.shape[-1])
         width = math.prod(gram.shape) // max(1, gram.shape[-2])
-        self.blocks = row_blocks(gram.shape[-2], width, at_least=2000)
-        self.keeps = math.prod(gram.shape) <= 2**21
+        self.blocks = row_blocks(gram.shape[-2], width, at_least=2000, device=L.device)
+        self.keeps = math.prod(gram.shape) <= 2**21 and not FORGETFUL.get()
         self.kept: dict[int, tuple[Tensor, Pullback]] = {}
 
     def _block(self, rows: slice) -> tuple[Tensor, Pullback]:
@@ -227,7 +228,7 @@ class _Marginals(torch.autograd.Function):
         C, m, S, L, *_ = ctx.saved_tensors
         projections, twice, late = ctx.projections, 2 * g, bool(ctx.moved)
         sums: list[Any] = [0, 0]
-        C = -torch.eye(L.shape[-1]).to(L) if C is None else C
+        C = -torch.eye(L.shape[-1], dtype=L.dtype, device=L.device) if C is None else C
         solved_C, solved_m = solve_upper(L, C), solve_upper(L, m)
         right = projections.for_basis(solved_C.mT)
 

@@ -22,6 +22,7 @@ from pyrogp.linalg import (
     try_cholesky,
 )
 from .inducing import sum_statistics
+from ..team import summed
 
 # %% ../../nbs/api/solvers/03_natural.ipynb #68a749eb
 def sites_for(
@@ -63,7 +64,7 @@ def _extrapolate(history: list[tuple[Tensor, Tensor]], at: Regressed) -> Tensor:
     sites, targets = (torch.stack(column) for column in zip(*history, strict=True))
     w, h = (targets - sites).unbind(1)
     steps = torch.cat([(w * at.var).flatten(1), ((h - w * at.loc) * at.var.sqrt()).flatten(1)], 1)
-    products = (steps @ steps.T).double()
+    (products,) = summed((steps @ steps.T).double())
     ridge = 1e-10 * products.diagonal() + torch.finfo(torch.float64).tiny
     mix = torch.linalg.solve_ex(products + ridge.diag(), torch.ones_like(ridge))[0]
     return torch.tensordot((mix / mix.sum()).to(targets), targets, 1)
@@ -82,8 +83,9 @@ def optimize_sites(
         if (found := regress(sites)) is None:
             return -math.inf, None, None
         total, target = sites_for(expected, found.loc, found.var)
-        elbo = total - found.divergence
-        return elbo if math.isfinite(elbo + target.sum().item()) else -math.inf, found, target
+        everyone, check = summed(target.new_tensor(total, dtype=torch.float64), target.sum())
+        elbo = everyone.item() - found.divergence
+        return elbo if math.isfinite(elbo + check.item()) else -math.inf, found, target
 
     for sites in starts:
         elbo, found, target = evaluate(sites)
@@ -116,7 +118,7 @@ def regress_whitened(
 ) -> Regressed | None:
     "The posterior of Aᵀv given the sites. Its state is the mean and the precision of v."
     w, h = sites
-    Phi, b = sum_statistics(blocks, w, h.unsqueeze(-1))
+    Phi, b = summed(*sum_statistics(blocks, w, h.unsqueeze(-1)))
     B = add_to_diagonal(Phi, Phi.new_ones(()))
     if (R := try_cholesky(B.clone())) is None:
         return None
@@ -127,7 +129,9 @@ def regress_whitened(
         locs.append((T.mT @ z.to(A)).squeeze(-1))
         variances.append((T * T).sum(-2))
     loc, var = torch.cat(locs, -1), torch.cat(variances, -1)
-    divergence = (mean.square().sum() - (w * var).sum()) / 2 + R.diagonal(0, -2, -1).log().sum()
+    divergence = (mean.square().sum() - summed((w * var).sum())[0]) / 2 + R.diagonal(
+        0, -2, -1
+    ).log().sum()
     return Regressed(loc, var, divergence.item(), (mean.squeeze(-1), B))
 
 # %% ../../nbs/api/solvers/03_natural.ipynb #64af55bb
