@@ -1,6 +1,7 @@
 """The Kalman solver against the dense one, over kernels and time grids."""
 
 import math
+import pickle
 
 import pyro
 import pyro.distributions as dist
@@ -370,3 +371,36 @@ def test_float32_data_get_float64_arithmetic(float32):
 def test_other_kernels_are_refused(kernel, width, message):
     with pytest.raises(ValueError, match=message):
         StateSpaceGP(torch.rand(5, width), torch.rand(5), kernel())
+
+
+@pytest.mark.parametrize("name", ["Matern52", "damped wave", "mixture"])
+def test_a_frozen_posteriors_slopes_need_no_dense_matrix(name, monkeypatch):
+    X, y, kernel, Xnew = 9 * torch.rand(30), torch.randn(2, 30), shaken(name), (12 * torch.rand(4)).requires_grad_()
+    fast, dense = (kind(X, y, kernel).posterior() for kind in (StateSpaceGP, GPRegression))
+    function = fast.sample_functions(3)
+    assert all(gradients(function(Xnew + shift).sum(), [Xnew])[0].all() for shift in (0, 0.3))
+    monkeypatch.setattr("pyrogp.posterior.series.dense_system", None)
+    assert_close(*(gradients(posterior(Xnew).quantile(0.9).sum(), [Xnew]) for posterior in (fast, dense)))
+
+
+def test_kernels_that_grow_with_unix_times():
+    X, y, noise = 1.7e9 + 10 * torch.arange(200.0), torch.randn(200), likelihoods.Gaussian(0.01)
+    with pytest.raises(ValueError, match="subtract an origin"):
+        StateSpaceGP(X, y, k.Linear(1) + k.Matern32(1), noise)(X)
+    function = StateSpaceGP(X, y, k.Brownian(1), noise).posterior()(X[:3])
+    assert_close(function.sample((4000,)).var(0), function.variance, atol=0, rtol=0.1)
+
+
+@pytest.mark.parametrize("noise", [1e-8, 1e-3])
+@pytest.mark.parametrize("name", ["Matern52", "product", "Cosine", "Linear"])
+def test_samples_on_a_fine_grid(name, noise):
+    X = 9 * torch.rand(20)
+    function = StateSpaceGP(X, X.sin(), shaken(name), likelihoods.Gaussian(noise)).posterior()(torch.linspace(0, 12, 1500))
+    assert_close(function.sample((1000,)).std(0), function.stddev, atol=2e-3, rtol=0.15)
+
+
+def test_a_grown_posterior_pickles():
+    posterior = StateSpaceGP([[0.0, 1.0], [0.5]], [[1.0, 2.0], [3.0]], k.Matern32(1)).posterior()
+    for t in range(2, 400):
+        posterior = posterior.update([[t], [t + 0.5]], [[0.0], [1.0]])
+    assert_close(pickle.loads(pickle.dumps(posterior))([1.0, 500.0]).mean, posterior([1.0, 500.0]).mean)

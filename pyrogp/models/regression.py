@@ -105,7 +105,7 @@ class Regression(_Marginalized):
         return loc, add_to_diagonal(cov.clone(), noise) if full_cov else cov + noise
 
     def _observation(self) -> dict[str, Any]:
-        noise = self._noise()
+        noise = self._noise().detach()
         return {"likelihood": known_noise(noise), "noise": noise}
 
     def _noise_home(self) -> tuple[Any, str]:

@@ -37,7 +37,7 @@ def _as_panel(X: Any, y: Any) -> tuple[Any, Any]:
         and len(y)
         and as_tensor(y[0], "y[0]").dim()
     ):
-        if as_tensor(X[0], "X[0]").shape[:1] != as_tensor(y[0], "y[0]").shape:
+        if not as_tensor(X[0], "X[0]").dim():
             return X, y
         if len(X) != len(y):
             raise ValueError(f"X has {len(X)} series but y has {len(y)}: pass the times of each.")
@@ -86,7 +86,9 @@ class Filtering(Regression):
         return form_at(self.kernel, X, self._origin(X))
 
     def _series(self, noise: Tensor, residual: Tensor) -> SeriesBelief:
-        return SeriesBelief(self.kernel, self.X, noise, residual, self.jitter, self._origin(self.X))
+        return SeriesBelief(
+            self.kernel, self.X, noise.clone(), residual, self.jitter, self._origin(self.X)
+        )
 
     def _draw_function(self, shape: torch.Size) -> Tensor:
         "Values of the function less its mean, from the prior."
@@ -140,7 +142,13 @@ class _WithSites(Filtering):
 
     @torch.no_grad()
     def _best_sites(
-        self, form: Any, X: Tensor, y: Tensor, kept: dict[str, Any], **options: Any
+        self,
+        form: Any,
+        X: Tensor,
+        y: Tensor,
+        kept: dict[str, Any],
+        lazy: bool = False,
+        **options: Any,
     ) -> tuple[Tensor, Any]:
         "The sites, and the posterior that they give."
         if is_transformed():
@@ -158,7 +166,7 @@ class _WithSites(Filtering):
 
         regress = partial(regress_sites, form, order=kept.get("order"), **options)
         kept["sites"], found, kept["settled"] = optimize_sites(
-            regress, expected, starts(), _tolerance(y)
+            regress, expected, starts(), _tolerance(y), lazy=lazy
         )
         kept["order"] = found.state
         return kept["sites"], found
@@ -230,7 +238,7 @@ class StateSpaceGP(_WithSites):
         if (
             self._axis
             and self.X.shape[-1] == 1
-            and (Xnew.dim() == 1 or (Xnew.dim() == 2 and Xnew.shape[1] > 1))
+            and (Xnew.dim() == 1 or (Xnew.dim() == 2 and len(Xnew) == len(self.X)))
         ):
             Xnew = Xnew.unsqueeze(-1)
         return super()._check_Xnew_shape(Xnew, name)
@@ -280,7 +288,9 @@ class StateSpaceGP(_WithSites):
             return self._series(self._noise(), self._residual())
         return self._series(
             *as_observations(
-                self._best_sites(self._form(self.X), self.X, self._targets(), self._kept)[0]
+                self._best_sites(
+                    self._form(self.X), self.X, self._targets(), self._kept, lazy=True
+                )[0]
             )
         )
 

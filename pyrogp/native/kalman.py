@@ -161,6 +161,7 @@ def backward(
     draws: np.ndarray,  # (Q, P): normal noise for the last Q points, replaced by deviations
     jitter: float,  # relative white noise in those; if it is too little, they become NaN
     loadings: np.ndarray,  # (D + 1, P) zeros
+    slopes: np.ndarray,  # (Q, 4, D): of the last Q points' means in h and g, then their variances
 ) -> None:
     order, t, _, noise, white, h, g, rates, depths = series
     weight, to_y, to_diagonal, to_h, to_g, to_rates = gradients
@@ -224,6 +225,14 @@ def backward(
                     rho * (s - rho * q),
                 )
                 moments[2, n], moments[3, n] = alpha, kappa
+            if (query := np.intp(n) - count + len(slopes)) >= 0:
+                for i in range(D):
+                    to_mean, to_var = tape[k, np.uintp(D * D + i)], c[i]
+                    for j in range(D):
+                        M = tape[k, np.uintp(i * D + j)]
+                        to_mean, to_var = to_mean - M * lam[j], to_var - M * (row[j] - 2 * b[j])
+                    slopes[query, 0, i], slopes[query, 1, i] = to_mean, lam[i]
+                    slopes[query, 2, i], slopes[query, 3, i] = to_var, row[i] - 2 * b[i]
             if len(draws):
                 prior = white[n * np.uintp(len(white) > 1)]
                 for i in range(D):

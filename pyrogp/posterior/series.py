@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..checks import check_memory, has_nan, is_transformed
 from ..kernels.kernel import modes_of, terms
@@ -98,15 +99,34 @@ def _plain_moments(
     return (weights * y.unsqueeze(-1)).sum(-2), cov if full_cov else cov.diagonal(0, -2, -1)
 
 
+def _to_new_points(rows: Rows, jitter: float, to_loc: Tensor, to_var: Tensor) -> list[Tensor]:
+    "The gradients to t, h, g and the white noise of all the points, of which the new ones are last."
+    form, count, before = rows[0], to_loc.shape[-1], rows[2].shape[-1] - to_loc.shape[-1]
+    slopes = filtered(*rows, jitter)[0].slopes(count).to(to_loc)
+    to_h, to_g = slopes[:2] * to_loc.unsqueeze(-1) + slopes[2:] * to_var.unsqueeze(-1)
+    h, g = form.h[..., -count:, :], form.g[..., -count:, :]
+    F = to_h.new_tensor(form.depths[:-1]).clamp(max=1).diag(1) - form.rates.diag()  # the slope of A
+    to_t = (to_h * (h @ F) - to_g * (g @ F.T)).sum(-1)
+    return [
+        pad(to_t, (before, 0)),
+        pad(to_h, (0, 0, before, 0)),
+        pad(to_g, (0, 0, before, 0)),
+        pad(to_var, (before, 0)),
+    ]
+
+
 class _OnDemand(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, values: list[Tensor], plain: Callable[..., Any], *inputs: Tensor) -> Any:
-        ctx.plain = plain
+    def forward(ctx: Any, values: list[Tensor], routes: tuple[Any, Any], *inputs: Tensor) -> Any:
+        ctx.plain, ctx.quick = routes
         ctx.save_for_backward(*inputs)
         return tuple(value.clone() for value in values)
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> Any:
+        if ctx.quick is not None and not torch.is_grad_enabled():
+            found = zip(ctx.quick(*upstream), ctx.needs_input_grad[4:], strict=False)
+            return None, None, None, None, *(part if want else None for part, want in found), None
         return (
             None,
             None,
@@ -154,6 +174,16 @@ class _Data:
             -1,
         )
         return form, noise.double(), torch.cat([link.residual for link in links], -1).double()
+
+    def __getstate__(self) -> dict[str, Any]:
+        "With the links joined, since a copy would recurse through each of them."
+        _, noise, residual = self._rows()
+        return vars(self) | {
+            "X": self.inputs(),
+            "noise": noise,
+            "residual": residual,
+            "earlier": None,
+        }
 
     def end_before(self, form: Form) -> np.ndarray | None:
         "The filter's last record, if the points of `form` all lie at or after the data."
@@ -205,7 +235,9 @@ class SeriesBelief(_Data):
             "The posterior covariance is lost in rounding: give the model some noise."
         )
 
-    def __call__(self, Xnew: Tensor, full_cov: bool = False) -> tuple[Tensor, Tensor]:
+    def __call__(
+        self, Xnew: Tensor, full_cov: bool = False, known: Rows | None = None
+    ) -> tuple[Tensor, Tensor]:
         "The means at `Xnew`, and the variances or with `full_cov` the covariances."
         new, factor = self._new(Xnew), None
         count = new[2].shape[-1]
@@ -220,16 +252,25 @@ class SeriesBelief(_Data):
                 f"The covariance of {count:,} points",
                 "use full_cov=False, or fewer points",
             )
-            factor = torch.eye(count, dtype=torch.float64, device="cpu").expand(*self.shape, -1, -1)
-        loc, cov, factor, jitter = self._smooth(new, factor, [1e-2])
+            factor = torch.eye(count, dtype=torch.float64, device="cpu").expand(
+                *(self.shape if known is None else known[2].shape[:-1]), -1, -1
+            )
+        loc, cov, factor, jitter = self._smooth(new, factor, [1e-2], known)
         if full_cov:  # unit noises give a factor, whose jitter touches only the diagonal
             cov = factor @ factor.mT
             cov.diagonal(0, -2, -1).sub_(jitter * new[0].variances().detach()).clamp_(min=0)
         if torch.is_grad_enabled() and any(
             part.requires_grad for part in (*new[0][:-1], self.X, self.noise, self.residual)
         ):
-            form, noise, y = together(self._rows(), new)
-            loc, cov = _OnDemand.apply([loc, cov], plain, noise, y, *form[:-1])
+            old = together(self._rows(), *[known] if known else [])
+            form, noise, y = rows = together(old, new)
+            frozen = (
+                count
+                and not full_cov
+                and not any(part.requires_grad for part in (*old[0][:-1], *old[1:]))
+            )
+            quick = partial(_to_new_points, rows, self.jitter) if frozen else None
+            loc, cov = _OnDemand.apply([loc, cov], (plain, quick), noise, y, *form[:-1])
         return loc.to(Xnew), cov.to(Xnew)
 
     def part(self, index: int | None, kernel: Any) -> "SeriesBelief":
@@ -244,16 +285,24 @@ class SeriesBelief(_Data):
             nonlocal known
             form, _, missing = new = self._new(X)
             variances = form.variances().detach()
-            if X.requires_grad and known is None:
-                loc, cov = self(X.double(), full_cov=True)
-                L, jitter = factorize(cov.clone, 1e-11, cov.dtype, scale=variances)
-                values = loc + (L @ L.new_empty(*loc.shape, count).normal_()).movedim(-1, 0)
+            if X.requires_grad:
+                loc, cov = self(X.double(), several := missing.shape[-1] > 1, known)
+                L, jitter = factorize(
+                    (cov if several else cov.unsqueeze(-1)).clone, 1e-11, cov.dtype, scale=variances
+                )
+                values = loc + (L @ L.new_empty(count, *missing.shape, 1).normal_())[..., 0]
             else:
                 shape = (*missing.shape, count) if known is None else (count, *missing.shape, 1)
                 noise = torch.randn(shape, dtype=torch.float64, device="cpu")
-                loc, _, draws, jitter = self._smooth(new, noise, [1e-11, 1e-9, 1e-7, 1e-5], known)
+                loc, _, draws, jitter = self._smooth(
+                    new, noise, [10.0**k for k in range(-14, -3, 2)], known
+                )
                 values = loc + (draws.movedim(-1, 0) if known is None else draws[..., 0])
-            drawn = form, jitter * variances + (variances == 0), values.detach().clone()
+            drawn = (
+                Form._make([*(part.detach() for part in form[:-1]), form.depths]),
+                jitter * variances + (variances == 0),
+                values.detach().clone(),
+            )
             known = drawn if known is None else together(known, drawn)
             return values
 

@@ -54,7 +54,8 @@ def _in_threads(job: Callable[[range], Any], count: int, work: int) -> list[Any]
         return list(pool.map(job, (range(i, count, threads) for i in range(threads))))
 
 
-_NONE, _NO_ROWS = np.empty(0), np.empty((0, 0))
+_NONE, _NO_ROWS, _NO_SLOPES = np.empty(0), np.empty((0, 0)), np.empty((0, 0, 0))
+_NO_SUMS = 0.0, _NONE, _NONE, _NO_ROWS, _NO_ROWS, _NONE
 
 # %% ../../nbs/api/solvers/06_kalman.ipynb #c3796247
 class Filtered:
@@ -134,26 +135,35 @@ class Filtered:
         sums: Any,
         draws: np.ndarray = _NO_ROWS,
         jitter: float = 0.0,
+        slopes: np.ndarray = _NO_SLOPES,
     ) -> None:
         from pyrogp.native import kalman
 
         replay, loadings = not self.tapes.size, np.zeros((len(self.shared[0]) + 1, draws.shape[1]))
         tape = np.empty((self.chunk, self.starts.shape[-1])) if replay else self.tapes[i]
-        kalman.backward(*self._series(i, tape), replay, moments, sums, draws, jitter, loadings)
+        kalman.backward(
+            *self._series(i, tape), replay, moments, sums, draws, jitter, loadings, slopes
+        )
 
     def smooth(self, draws: np.ndarray | None = None, jitter: float = 0.0) -> Tensor:
         "The mean, variance, α and κ at each point. Turns `draws` of noise into deviations."
         moments = np.empty((len(self.values), 4, self.shape[-1]))
-        unwanted = 0.0, _NONE, _NONE, _NO_ROWS, _NO_ROWS, _NONE
 
         def job(rows: range) -> None:
             for i in rows:
                 self._backward(
-                    i, moments[i], unwanted, _NO_ROWS if draws is None else draws[i], jitter
+                    i, moments[i], _NO_SUMS, _NO_ROWS if draws is None else draws[i], jitter
                 )
 
         _in_threads(job, len(moments), self.work)
         return torch.from_numpy(moments).transpose(0, 1).reshape(4, *self.shape)
+
+    def slopes(self, count: int) -> Tensor:
+        "For the last `count` points, which are missing: their means' and variances' slopes in h and g."
+        slopes = np.empty((len(self.values), count, 4, len(self.shared[0])))
+        for i, own in enumerate(slopes):
+            self._backward(i, _NO_ROWS, _NO_SUMS, slopes=own)
+        return torch.from_numpy(slopes).view(*self.shape[:-1], *slopes.shape[1:]).movedim(-2, 0)
 
     def gradients(self, weights: np.ndarray, to_y: bool) -> list[np.ndarray]:
         "The gradients of the weighted log densities to y, the diagonal, h, g and the rates."
@@ -190,6 +200,16 @@ def filtered(
     form: Form, noise: Tensor, y: Tensor, jitter: float, **options: Any
 ) -> tuple[Filtered, Tensor]:
     "A valid forward pass, and the noise that it took."
+    h, g, own = (part.numpy(force=True) for part in (form.h, form.g, noise))
+    rounding = 1e-15 * np.einsum("...i,...i", h, g).max(initial=0)
+    if (
+        rounding > np.abs(own).min(initial=math.inf)
+        and rounding > 1e-6 * (y - y.nanmean()).square().nanmean() > 0
+    ):
+        raise NotCovarianceError(
+            "The kernel's variance is so large that the data are lost in its rounding: subtract "
+            "an origin from X, or lower the variance."
+        )
     for level in jitter_levels(jitter, torch.float64, bare_first=True):
         used = noise
         if level:

@@ -45,7 +45,7 @@ def first_sites(
 ) -> Iterator[Tensor]:
     "Sites to start from: what each point asks for if it has its way, and then none."
     hinted = guess.any(-1, keepdim=True)
-    small = 1e-4 * variances.expand_as(mean).minimum(guess.var(correction=0) + 1e-30)
+    small = 1e-4 * variances.expand_as(mean).minimum((guess - guess.mean()).square().mean() + 1e-30)
     yield sites_for(expected, (guess - mean) * hinted, small)[1] * hinted
     yield mean.new_zeros(2, *mean.shape)
 
@@ -76,6 +76,7 @@ def optimize_sites(
     starts: Iterable[Tensor],  # sites to start from; the first that is valid is used
     tolerance: float,  # the gain in nats below which to stop
     max_steps: int = 200,
+    lazy: bool = False,  # keep sites that are already good enough, so that answers repeat exactly
 ) -> tuple[Tensor, Regressed, bool]:
     "The best sites, their posterior, and whether the iteration converged."
 
@@ -96,17 +97,17 @@ def optimize_sites(
             "The variational posterior is not finite at these hyperparameters."
         )
     size, history = 1.0, [(sites, target)]
-    for _ in range(max_steps):
+    for step in range(max_steps):
         mixed = len(history) > 1
         trial = _extrapolate(history, found) if mixed else sites.lerp(target, size)
         new_elbo, new_found, new_target = evaluate(trial)
         gain = new_elbo - elbo
-        if gain > 0:
+        if gain > (10 * tolerance if lazy and not step else 0):
             sites, elbo, found, target = trial, new_elbo, new_found, new_target
             history = [*history[-4:], (sites, target)]
         else:
             history = history[-1:]
-        if abs(gain) < tolerance * size or size < 1e-6:
+        if abs(gain) < tolerance * (10 if lazy and not step else size) or size < 1e-6:
             return sites, found, True
         size = min(1.0, 1.5 * size) if gain > 0 else size if mixed else size / 2
     return sites, found, False
