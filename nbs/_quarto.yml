@@ -26,6 +26,8 @@ website:
       - section: Chapters
         contents:
           - auto: api/*.ipynb
+          - section: Estimators, pictures and files
+            contents: api/people/*.ipynb
           - section: Kernels
             contents: api/kernels/*.ipynb
           - section: Likelihoods

@@ -5,7 +5,10 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/api/00_index.ipynb #e436151f
+# %% ../nbs/api/00_index.ipynb #9f463b5b
+from importlib import import_module
+from typing import Any
+
 from . import easyguide, kernels, likelihoods, models, parameterized, util
 from .conditioning import conditional
 from .fitting import fit
@@ -25,3 +28,22 @@ __all__ = [
     "train",
     "util",
 ]
+_ON_FIRST_USE = {
+    "GPClassifier": "estimators",
+    "GPRegressor": "estimators",
+    "GPForecaster": "forecaster",
+    "load": "saving",
+    "save": "saving",
+    "plot": "plot",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _ON_FIRST_USE:
+        raise AttributeError(f"module 'pyrogp' has no attribute {name!r}")
+    module = import_module(f"pyrogp.people.{_ON_FIRST_USE[name]}")
+    return module if name == "plot" else getattr(module, name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *_ON_FIRST_USE]

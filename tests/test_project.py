@@ -41,6 +41,7 @@ LAYERS = [
         "lbfgs",
         "fitting",
     },
+    {"people"},
     {"util", "__init__"},
 ]
 
@@ -93,7 +94,7 @@ def test_imports_point_one_way():
         for other in imported(path, source):
             assert depth[other] <= depth[own], f"{path} imports {other}"
             assert {own, other} != {"models", "easyguide"}, f"{path} imports {other}"
-            assert not (own in LAYERS[-2] and other in ("models", "easyguide")), path
+            assert not (own in LAYERS[-3] and other in ("models", "easyguide")), path
 
 
 def test_import_is_light_and_changes_no_setting():

@@ -23,7 +23,7 @@ from torch import Tensor
 from torch.distributions import constraints
 
 from .group import Group
-from .prototype import Call, Plate, trace_prototype
+from .prototype import Call, NoteStored, Plate, trace_prototype
 from ..module import Module
 from ..supports import PointMass, bijection, tensors_in
 
@@ -67,6 +67,7 @@ class _Inspecting(Module, metaclass=_Meta):
     "What an EasyGuide knows about its model."
 
     _call: Any = None
+    _on_next_call: Any = None  # what is left of `gp.load`
     plates: dict[str, Plate]
     init: Callable[..., Tensor]
 
@@ -76,22 +77,28 @@ class _Inspecting(Module, metaclass=_Meta):
         self._model = (model,)  # in a tuple, so that a model that is a module stays apart
         self.prototype_trace: Trace | None = None
         self.frames: dict[str, Any] = {}
+        self._stored: set[str] = set()  # the parameters of both that live in Pyro's store
 
     @property
     def model(self) -> Callable[..., Any]:
         return self._model[0]
 
     def _setup_prototype(self, *args: Any, **kwargs: Any) -> None:
-        self.prototype_trace = trace_prototype(self.model, self.init, *args, **kwargs)
+        self.prototype_trace = trace_prototype(
+            NoteStored(self._stored)(self.model), self.init, *args, **kwargs
+        )
         sites = self.prototype_trace.nodes.values()
         self.frames = {frame.name: frame for site in sites for frame in site["cond_indep_stack"]}
 
     @contextmanager
     def _calling(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[None]:
         "One call of the guide, with these arguments."
+        if (waiting := self._on_next_call) is not None:
+            self._on_next_call = None
+            waiting(self, args, kwargs)
         if self.prototype_trace is None:
             self._setup_prototype(*args, **kwargs)
-        call = vars(self)["_call"] = Call(self.model, args, kwargs)
+        call = vars(self)["_call"] = Call(self.model, args, kwargs, self._stored)
         self.plates.clear()
         try:
             with self._pyro_context, call:

@@ -29,7 +29,7 @@ from .gauss_markov import GaussMarkov
 from .group import Group
 from .missing import skip_missing
 from .profile import profile_plan
-from .prototype import within_plates
+from .prototype import NoteStored, within_plates
 from .solution import Solution
 from .summary import Marginal, Summary, of_draws, of_gaussian
 from ..linalg import solve_lower
@@ -59,7 +59,7 @@ class _WithGlobals(EasyGuide):
         return typical_value(site)
 
     def _setup_prototype(self, *args: Any, **kwargs: Any) -> None:
-        chain = Chain(self, partial(self.model, *args, **kwargs), {})
+        chain = Chain(self, partial(NoteStored(self._stored)(self.model), *args, **kwargs), {})
         for name, site in chain.globals.items():
             transform = bijection(site["fn"].support, name)
             if (
@@ -71,7 +71,7 @@ class _WithGlobals(EasyGuide):
                 site["value"] = site["value"] + 0.01 * min(1, typical_spread(site))
             site["free"] = transform.inv(site["value"]).flatten()
         self._adopt(chain)
-        if self.others == "gaussian" and chain.globals:
+        if self.others == "gaussian" and chain.globals and "loc" not in self._parameters:
             loc = torch.cat([site["free"] for site in chain.globals.values()])
             if len(loc) > 100:
                 raise ValueError(

@@ -16,7 +16,7 @@ from pyrogp.kernels.isotropic import (
     RationalQuadratic,
 )
 from .kernel import Combination, Kernel, Product, Sum
-from .periodic import Cosine, Periodic
+from .periodic import Cosine, Periodic, Season
 from .static import Brownian, Constant, WhiteNoise
 from .transforming import Exponent, Separate, Transforming, VerticalScaling, Warping
 
@@ -39,6 +39,7 @@ __all__ = [
     "Polynomial",
     "Product",
     "RationalQuadratic",
+    "Season",
     "Separate",
     "Sum",
     "Transforming",

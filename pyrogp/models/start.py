@@ -14,23 +14,33 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributions import constraints
 from torch.nn.functional import pad
 
 from .. import kernels
 from ..gram import variances_of
 from ..kernels.kernel import terms
+from ..supports import elementwise
 
 # %% ../../nbs/api/models/03_start.ipynb #46b861cd
 def is_unset(module: Any, name: str) -> bool:
     "Whether a positive parameter is learned and still has its default of one."
-    raw = module._parameters.get(f"{name}_unconstrained") if isinstance(module, nn.Module) else None
+    raw = _raw(module, name)
     return raw is not None and raw.requires_grad and not raw.any()
+
+
+def _raw(module: Any, name: str) -> Any:
+    "The logarithm of a positive parameter, or of its point estimate under a prior."
+    own = getattr(module, "_parameters", {})
+    is_positive = getattr(module, "_pyro_params", {}).get(f"{name}_map", [None])[0]
+    under_prior = is_positive is not None and elementwise(is_positive) is constraints.positive
+    return own.get(f"{name}_map_unconstrained" if under_prior else f"{name}_unconstrained")
 
 # %% ../../nbs/api/models/03_start.ipynb #6dcac059
 def _set(module: Any, name: str, value: Tensor) -> None:
     "Give an unset parameter a value, unless the data have no scale to offer."
     if is_unset(module, name):
-        raw = module._parameters[f"{name}_unconstrained"]
+        raw = _raw(module, name)
         raw.copy_(value.log().nan_to_num(0, 0, 0).expand_as(raw))
 
 # %% ../../nbs/api/models/03_start.ipynb #399bf19b
@@ -68,12 +78,17 @@ def leaves(kernel: Any, X: Tensor) -> Iterator[tuple[Any, Tensor]]:
 
 # %% ../../nbs/api/models/03_start.ipynb #d1aabc66
 def _repeats(kernel: Any) -> bool:
-    return any(isinstance(part, kernels.Periodic | kernels.Cosine) for part in kernel.modules())
+    return any(
+        isinstance(part, kernels.Periodic | kernels.Season | kernels.Cosine)
+        for part in kernel.modules()
+    )
 
 # %% ../../nbs/api/models/03_start.ipynb #ba4828be
 def _start_widths(term: Any, X: Tensor, series: Tensor, reach: float) -> None:
     for leaf, inputs in leaves(term, X):
-        if not isinstance(leaf, kernels.Isotropy | kernels.Periodic | kernels.Polynomial):
+        if not isinstance(
+            leaf, kernels.Isotropy | kernels.Periodic | kernels.Season | kernels.Polynomial
+        ):
             continue
         columns = leaf._slice_input(inputs).flatten(0, -2)
         spread = columns.var(0, correction=0)
@@ -82,7 +97,7 @@ def _start_widths(term: Any, X: Tensor, series: Tensor, reach: float) -> None:
         elif _repeats(leaf):
             name, turn = (
                 ("period", 1)
-                if isinstance(leaf, kernels.Periodic)
+                if not isinstance(leaf, kernels.Cosine)
                 else ("lengthscale", 2 * math.pi)
             )
             if (
@@ -222,7 +237,10 @@ def starting_points(
     while reaches[-1] > 300 * spacing:  # a long series may vary on a far shorter scale
         reaches.append(reaches[-1] / 10)
     grid = [partial(start, reach, level) for reach in reaches for level in levels]
-    return [*grid, partial(start, None, 0)] if free else []
+    idle = not model._started and not isinstance(
+        model.mean_function, nn.Module
+    )  # so all are the same
+    return [*grid[: 1 if idle else None], partial(start, None, 0)] if free else []
 
 # %% ../../nbs/api/models/03_start.ipynb #fe0a7333
 @torch.no_grad()
@@ -233,7 +251,7 @@ def step_scales(model: Any) -> dict[Tensor, Tensor]:
         spread = model.X.flatten(0, model._axis).std(0, correction=0)
         scales[Xu] = torch.where(spread > 0, spread, 1).reshape(Xu.shape[Xu.dim() - spread.dim() :])
     for leaf, inputs in leaves(model.kernel, model.X):
-        if isinstance(leaf, kernels.Periodic) and "period" in leaf._pyro_params:
+        if isinstance(leaf, kernels.Periodic | kernels.Season) and "period" in leaf._pyro_params:
             cycles = (
                 leaf._slice_input(inputs).flatten(0, -2).std(0, correction=0).max() / leaf.period
             )

@@ -225,7 +225,8 @@ def backward(
                     rho * (s - rho * q),
                 )
                 moments[2, n], moments[3, n] = alpha, kappa
-            if (query := np.intp(n) - count + len(slopes)) >= 0:
+            query = np.intp(n) - count + len(slopes)
+            if query >= 0:
                 for i in range(D):
                     to_mean, to_var = tape[k, np.uintp(D * D + i)], c[i]
                     for j in range(D):

@@ -17,6 +17,7 @@ from pyro.distributions import TorchDistribution
 from torch import Tensor
 
 from ..checks import as_tensor, check_finite
+from ..conditioning import join_blocks
 from ..likelihoods import Gaussian, Likelihood
 from ..likelihoods.quadrature import deviation
 from ..linalg import cut, row_blocks
@@ -51,7 +52,8 @@ def _pointwise(component: Component, method: str, y: Tensor | None = None) -> Te
     if isinstance(likelihood, Gaussian):
         return at(slice(0, count))
     width = 256 * max(loc.shape[:-1].numel(), 1 if y is None else y.shape[:-1].numel())
-    return torch.cat([at(points) for points in row_blocks(count, width)], -1)
+    blocks = row_blocks(count, width, device=loc.device)
+    return join_blocks(((at(points),) for points in blocks), blocks)[0]
 
 # %% ../../nbs/api/posterior/01_prediction.ipynb #4f755cfa
 @torch.no_grad()
@@ -84,11 +86,17 @@ class _Summaries(TorchDistribution):
         super().__init__(shape, validate_args=False)
 
     def _each(self, method: str, y: Tensor | None = None) -> Tensor:
-        return torch.stack([_pointwise(component, method, y) for component in self.components])
+        parts = [_pointwise(component, method, y) for component in self.components]
+        return parts[0][None] if len(parts) == 1 else torch.stack(parts)
 
     @cached_property
     def _moments(self) -> tuple[Tensor, Tensor]:
+        loc, var, likelihood, _ = self.components[0]
+        if len(self.components) == 1 and type(likelihood) is Gaussian:  # with no copies
+            return loc, likelihood.predictive_moments(loc, var)[1].expand_as(loc)
         means, variances = self._each("predictive_moments").unbind(1)
+        if len(means) == 1:
+            return means[0], variances[0]
         mean = means.mean(0)
         return mean, (variances + (means - mean).square()).mean(0)
 

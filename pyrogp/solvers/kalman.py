@@ -202,10 +202,7 @@ def filtered(
     "A valid forward pass, and the noise that it took."
     h, g, own = (part.numpy(force=True) for part in (form.h, form.g, noise))
     rounding = 1e-15 * np.einsum("...i,...i", h, g).max(initial=0)
-    if (
-        rounding > np.abs(own).min(initial=math.inf)
-        and rounding > 1e-6 * (y - y.nanmean()).square().nanmean() > 0
-    ):
+    if rounding > own.max(initial=0) and rounding > 1e-6 * (y - y.nanmean()).square().nanmean() > 0:
         raise NotCovarianceError(
             "The kernel's variance is so large that the data are lost in its rounding: subtract "
             "an origin from X, or lower the variance."

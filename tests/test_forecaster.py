@@ -1,0 +1,107 @@
+"""GPForecaster on simulated series whose parts are known."""
+
+import io
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+from numpy.testing import assert_allclose
+
+import pyrogp as gp
+from pyrogp.people.seasons import find_seasons
+
+
+def noise(size, seed=0):
+    return np.random.default_rng(seed).normal(size=size)
+
+
+@pytest.fixture
+def sales():
+    t = np.arange(120)
+    values = np.exp(3 + 0.015 * t + 0.3 * np.sin(2 * np.pi * t / 12) + 0.03 * noise(120))
+    return pd.Series(values, pd.date_range("2010", periods=120, freq="MS", name="month"), name="sales")
+
+
+def test_a_season_that_grows(sales):
+    forecaster = gp.GPForecaster().fit(sales[:96])
+    forecast, parts = forecaster.forecast("2 years"), forecaster.components()
+    assert forecaster.kind_ == "multiplicative" and forecast.index.equals(sales.index[96:])
+    assert_allclose(forecast["mean"], sales[96:], rtol=0.1)
+    assert_allclose(parts.sum(axis=1), forecaster.predict(parts.index), rtol=0.01)
+    assert_allclose(parts["year season"][-12:].std() / parts["year season"][:12].std(), np.exp(0.015 * 84), rtol=0.1)
+    for ax in (gp.plot.forecast(forecaster, 12), gp.plot.fit(forecaster), gp.plot.calibration(forecaster), *gp.plot.components(forecaster)):
+        ax.figure.savefig(io.BytesIO(), dpi=20)
+    plt.close("all")
+
+
+SAME_SERIES = {
+    "apart": lambda s: (s.index, s.to_numpy()),
+    "shuffled": lambda s: (s.sample(frac=1, random_state=0),),
+    "twice": lambda s: (pd.concat([s, s]),),
+    "periods": lambda s: (s.to_period(),),
+    "frame": lambda s: (s.reset_index(),),
+    "ISO text": lambda s: (list(s.index.strftime("%Y-%m-%d")), s.tolist()),
+    "Polars": lambda s: (pl.DataFrame({"sales": s.tolist(), "month": list(s.index.date)}),),
+}
+
+
+@pytest.mark.parametrize("change", SAME_SERIES.values(), ids=SAME_SERIES)
+def test_the_form_of_the_series_does_not_matter(sales, change):
+    found, expected = (gp.GPForecaster().fit(*args).forecast(3) for args in (change(sales[:40]), (sales[:40],)))
+    assert list(found.index) == list(expected.index)
+    assert_allclose(found, expected, rtol=1e-6)
+
+
+def test_a_daily_rhythm_follows_the_wall_clock():
+    hours = pd.date_range("2024-03-10", "2024-04-02", freq="h", tz="Europe/Paris")
+    series = pd.Series(5 * np.sin(2 * np.pi * hours.hour / 24) + 0.2 * noise(len(hours)), hours)
+    forecaster = gp.GPForecaster().fit(series[:"2024-03-29"].sample(frac=0.7, random_state=0).reindex(hours[:480]))
+    forecast = forecaster.forecast("3D")
+    assert list(forecaster.seasons_) == ["day season"] and forecast.index.equals(hours[480:552])
+    assert (forecast["mean"] - series).abs().max() < 0.9
+    assert_allclose(forecaster.predict(forecast.index.tz_convert("UTC")), forecast["mean"])
+    with pytest.raises(ValueError, match="tz_localize"):
+        forecaster.predict(hours.tz_localize(None))
+
+
+@pytest.mark.parametrize("step", ["B", "W-WED", "ME", "QS", "YS", "15min", "D", "250ms"])
+@pytest.mark.parametrize("zone", [None, "America/New_York"])
+def test_a_forecast_keeps_the_calendar(step, zone):
+    dates = pd.date_range("2024-02-15", periods=30, freq=step, tz=zone)
+    past = dates[:22].delete([5, 6])
+    assert list(gp.GPForecaster(None).fit(past, np.ones(20)).forecast(8).index) == list(dates[22:])
+
+
+@pytest.mark.parametrize("kind", ["counts", "binary"])
+def test_counts_and_binary_data(kind):
+    days, random = pd.date_range("2023", periods=400), np.random.default_rng(0)
+    mean = np.where(days.day_of_week < 5, 0.15, 0.8) * (4 if kind == "counts" else 1)
+    forecaster = gp.GPForecaster().fit(days[:386], (random.poisson(mean) if kind == "counts" else random.random(400) < mean)[:386])
+    forecast = forecaster.forecast(14)
+    assert forecaster.kind_ == kind and forecast["lower"].min() == 0
+    assert_allclose(forecast["mean"], mean[386:], atol=0.2 * mean.max())
+
+
+def test_irregular_numeric_times_and_given_seasons():
+    t = np.sort(200 * np.random.default_rng(0).random(300))
+    y = np.sin(2 * np.pi * t / 13.7) + 0.2 * noise(300)
+    assert_allclose(list(gp.GPForecaster().fit(1e9 + 1e3 * t, y).seasons_.values()), [13.7e3], rtol=0.005)
+    assert_allclose(gp.GPForecaster(13.7).fit(t, y).predict([210.0]), np.sin(2 * np.pi * 210 / 13.7), atol=0.15)
+    assert_allclose(gp.GPForecaster().fit([5.0], [2.0]).forecast(2)["mean"], 2)
+
+
+def test_noise_seldom_has_a_season():
+    t = np.arange(300.0)
+    found = [find_seasons(t, shape(noise(300, seed))) for seed in range(50) for shape in (np.cumsum, np.asarray)]
+    assert sum(map(bool, found)) <= 5
+
+
+@pytest.mark.parametrize(
+    ("seasons", "t", "message"),
+    [("auto", ["01/02/2020", "03/02/2020"], "dates as text"), ("auto", ["2020-01-01", None], "no time in row 1"), (12, ["2020-01", "2020-02"], "no unit"), ("1h", ["2020-01", "2020-02"], "two steps")],
+)
+def test_refusals(seasons, t, message):
+    with pytest.raises(ValueError, match=message):
+        gp.GPForecaster(seasons).fit(t, [1.0, 2.0])
