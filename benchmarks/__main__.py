@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import estimators, exact, fitting, guides, large, markov, models, series
+from benchmarks import estimators, everything, exact, fitting, guides, large, markov, models, series
 
 SIMULATED = [
     exact.exact_step,
@@ -27,11 +27,22 @@ SIMULATED = [
     series.series_step,
     series.series_prediction,
     series.series_scale,
+    everything.every_way,
+    everything.other_ways,
     large.bounded_memory,
     large.two_processes,
     *[large.gpu_step] * torch.cuda.is_available(),
 ]
-ON_DATA = [estimators.small_regression, estimators.large_regression, estimators.classification, estimators.forecasting, large.vecchia_fit, fitting.classification_fit, markov.binary_panels, series.series_fit]
+ON_DATA = [
+    estimators.small_regression,
+    estimators.large_regression,
+    estimators.classification,
+    estimators.forecasting,
+    large.vecchia_fit,
+    fitting.classification_fit,
+    markov.binary_panels,
+    series.series_fit,
+]
 
 
 def describe_run(dtype: str) -> str:

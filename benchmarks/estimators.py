@@ -22,14 +22,20 @@ from benchmarks.timing import Job, Row, once
 
 def scikit_learn(X: np.ndarray, y: np.ndarray, Xnew: np.ndarray) -> tuple[Any, Any]:
     kernel = ConstantKernel() * Matern(np.ones(X.shape[1]), nu=2.5) + WhiteKernel()
-    mean, std = gaussian_process.GaussianProcessRegressor(kernel).fit(X, y).predict(Xnew, return_std=True)
+    mean, std = (
+        gaussian_process.GaussianProcessRegressor(kernel).fit(X, y).predict(Xnew, return_std=True)
+    )
     return mean, std**2
 
 
 def botorch(X: np.ndarray, y: np.ndarray, Xnew: np.ndarray) -> tuple[Any, Any]:
     from botorch import fit_gpytorch_mll, models
 
-    model = models.SingleTaskGP(torch.tensor(X), torch.tensor(y)[:, None], input_transform=models.transforms.Normalize(X.shape[1]))
+    model = models.SingleTaskGP(
+        torch.tensor(X),
+        torch.tensor(y)[:, None],
+        input_transform=models.transforms.Normalize(X.shape[1]),
+    )
     fit_gpytorch_mll(peers.gpytorch.mlls.ExactMarginalLogLikelihood(model.likelihood, model))
     with torch.no_grad():
         posterior = model.posterior(torch.tensor(Xnew), observation_noise=True)
@@ -38,10 +44,12 @@ def botorch(X: np.ndarray, y: np.ndarray, Xnew: np.ndarray) -> tuple[Any, Any]:
 
 def gpytorch_sparse(X: np.ndarray, y: np.ndarray, Xnew: np.ndarray) -> tuple[Any, Any]:
     inputs, targets = torch.tensor(X), torch.tensor(y)
-    model = peers.gpytorch_regression(inputs, targets, "Matern52", inputs[torch.randperm(len(X))[:512]])
+    model = peers.gpytorch_regression(
+        inputs, targets, "Matern52", inputs[torch.randperm(len(X))[:512]]
+    )
     evidence = peers.gpytorch.mlls.ExactMarginalLogLikelihood(model.likelihood, model)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.1)
-    for _ in range(100 if len(X) > 1000 else 1):
+    for _ in range(60 if len(X) > 1000 else 1):
         optimizer.zero_grad()
         (-evidence(model(inputs), targets)).backward()
         optimizer.step()
@@ -50,7 +58,12 @@ def gpytorch_sparse(X: np.ndarray, y: np.ndarray, Xnew: np.ndarray) -> tuple[Any
         return prediction.mean, prediction.variance
 
 
-PEERS = {"scikit-learn": scikit_learn, "BoTorch": botorch, "GPBoost": gpboost_moments, "GPyTorch": gpytorch_sparse}
+PEERS = {
+    "scikit-learn": scikit_learn,
+    "BoTorch": botorch,
+    "GPBoost": gpboost_moments,
+    "GPyTorch": gpytorch_sparse,
+}
 
 
 def regression_split(folder: Path, name: str, number: int) -> list[np.ndarray]:
@@ -66,7 +79,7 @@ def regressing(library: str, folder: Path, name: str, splits: int, rows: int | N
     problems = [regression_split(folder, name, number) for number in range(splits)]
 
     def score(X: np.ndarray, y: np.ndarray, Xnew: np.ndarray, ynew: np.ndarray) -> list[float]:
-        X, y = X[:rows], y[:rows]
+        X, y = (part[:: len(X) // (rows or len(X))] for part in (X, y))
         if library == "pyrogp":
             mean, std = gp.GPRegressor().fit(X, y).predict(Xnew, return_std=True)
         else:
@@ -77,11 +90,21 @@ def regressing(library: str, folder: Path, name: str, splits: int, rows: int | N
     return lambda: np.mean([score(*problem) for problem in problems], 0)
 
 
-def _regression_rows(folder: Path, name: str, splits: int, rivals: tuple[str, ...]) -> Iterator[Row]:
-    runs = {key: once(partial(regressing, key, folder, name, splits, None), partial(regressing, key, folder, name, 1, 100)) for key in ("pyrogp", *rivals)}
+def _regression_rows(
+    folder: Path, name: str, splits: int, rivals: tuple[str, ...]
+) -> Iterator[Row]:
+    runs = {
+        key: once(
+            partial(regressing, key, folder, name, splits, None),
+            partial(regressing, key, folder, name, 1, 100),
+        )
+        for key in ("pyrogp", *rivals)
+    }
     losses = ", ".join(f"{run[1][0]:.3f}" for run in runs.values())
     case = f"{name}: log loss {losses}; {runs['pyrogp'][1][1]:.0%} covered"
-    yield Row(case, {key: run[0] / splits for key, run in runs.items()}, 3 if splits > 1 else 2, "s")
+    yield Row(
+        case, {key: run[0] / splits for key, run in runs.items()}, 3 if splits > 1 else 2, "s"
+    )
 
 
 def small_regression(folder: Path) -> Iterator[Row]:
@@ -97,16 +120,29 @@ def large_regression(folder: Path) -> Iterator[Row]:
 def classification(folder: Path) -> Iterator[Row]:
     tables = {name: pd.read_csv(folder / f"{name}.csv").to_numpy() for name in ("pima", "banana")}
     problems = {name: (table[:, :-1], table[:, -1]) for name, table in tables.items()}
-    problems |= {"breast cancer": datasets.load_breast_cancer(return_X_y=True), "wine": datasets.load_wine(return_X_y=True)}
+    problems |= {
+        "breast cancer": datasets.load_breast_cancer(return_X_y=True),
+        "wine": datasets.load_wine(return_X_y=True),
+    }
     for name, (X, y) in problems.items():
         found: dict[str, list[float]] = {"pyrogp": [], "scikit-learn": []}
-        for train, test in model_selection.StratifiedKFold(5, shuffle=True, random_state=0).split(X, y):
+        for train, test in model_selection.StratifiedKFold(5, shuffle=True, random_state=0).split(
+            X, y
+        ):
             inputs, _, new = standardized(X[train], y[train], X[test])
             with warnings.catch_warnings(action="ignore"):
-                peer = gaussian_process.GaussianProcessClassifier(ConstantKernel() * RBF()).fit(inputs, y[train])
+                peer = gaussian_process.GaussianProcessClassifier(ConstantKernel() * RBF()).fit(
+                    inputs, y[train]
+                )
             found["scikit-learn"].append(metrics.log_loss(y[test], peer.predict_proba(new)))
-            found["pyrogp"].append(metrics.log_loss(y[test], gp.GPClassifier().fit(X[train], y[train]).predict_proba(X[test])))
-        yield Row(name, {key: float(np.mean(losses)) for key, losses in found.items()}, 1, "log loss")
+            found["pyrogp"].append(
+                metrics.log_loss(
+                    y[test], gp.GPClassifier().fit(X[train], y[train]).predict_proba(X[test])
+                )
+            )
+        yield Row(
+            name, {key: float(np.mean(losses)) for key, losses in found.items()}, 1, "log loss"
+        )
 
 
 def dated_series(folder: Path) -> dict[str, tuple[pd.Series, int, int]]:
@@ -115,7 +151,9 @@ def dated_series(folder: Path) -> dict[str, tuple[pd.Series, int, int]]:
     def dated(values: Any, start: str, step: str) -> pd.Series:
         return pd.Series(np.ravel(values), pd.date_range(start, periods=np.size(values), freq=step))
 
-    demand = pd.read_csv(folder / "vic_elec.csv.gz", parse_dates=["time"], index_col="time")["demand"]
+    demand = pd.read_csv(folder / "vic_elec.csv.gz", parse_dates=["time"], index_col="time")[
+        "demand"
+    ]
     return {
         "CO2": (dated(pd.read_csv(folder / "co2_monthly.csv")["co2"], "1959", "MS"), 12, 24),
         "vic_elec": (demand.tz_convert("Australia/Melbourne"), 336, 336),
@@ -131,11 +169,32 @@ def forecasting(folder: Path) -> Iterator[Row]:
         errors: dict[str, list[Any]] = {"pyrogp": [], "Holt–Winters": [], "seasonal naive": []}
         inside = []
         for origin in np.linspace(len(series) // 2, len(series) - horizon, 5).astype(int):
-            past, future = series.iloc[max(0, origin - 8000) : origin], series.iloc[origin : origin + horizon].to_numpy()
-            ours, seasonal = gp.GPForecaster().fit(past).forecast(horizon), {"seasonal": "add", "seasonal_periods": season} if season > 1 else {}
+            past, future = (
+                series.iloc[max(0, origin - 8000) : origin],
+                series.iloc[origin : origin + horizon].to_numpy(),
+            )
+            ours, seasonal = (
+                gp.GPForecaster().fit(past).forecast(horizon),
+                {"seasonal": "add", "seasonal_periods": season} if season > 1 else {},
+            )
             with warnings.catch_warnings(action="ignore"):
-                smoothed = ExponentialSmoothing(past.to_numpy(), trend="add", damped_trend=True, **seasonal).fit().forecast(horizon)
-            for key, mean in zip(errors, (ours["mean"].to_numpy(), smoothed, np.resize(past.iloc[-season:], horizon)), strict=True):
+                smoothed = (
+                    ExponentialSmoothing(
+                        past.to_numpy(), trend="add", damped_trend=True, **seasonal
+                    )
+                    .fit()
+                    .forecast(horizon)
+                )
+            for key, mean in zip(
+                errors,
+                (ours["mean"].to_numpy(), smoothed, np.resize(past.iloc[-season:], horizon)),
+                strict=True,
+            ):
                 errors[key].append(mean - future)
             inside.append((ours["lower"] <= future) & (future <= ours["upper"]))
-        yield Row(f"{name}: {np.mean(inside):.0%} covered", {key: float(np.sqrt(np.mean(np.square(each)))) for key, each in errors.items()}, 0, "RMSE")
+        yield Row(
+            f"{name}: {np.mean(inside):.0%} covered",
+            {key: float(np.sqrt(np.mean(np.square(each)))) for key, each in errors.items()},
+            0,
+            "RMSE",
+        )

@@ -39,10 +39,18 @@ def standardized(X: np.ndarray, y: np.ndarray, Xnew: np.ndarray) -> list[np.ndar
     return [(X - X.mean(0)) / X.std(0), (y - y.mean()) / y.std(), (Xnew - X.mean(0)) / X.std(0)]
 
 
-def gpboost_moments(X: np.ndarray, y: np.ndarray, Xnew: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def gpboost_moments(
+    X: np.ndarray, y: np.ndarray, Xnew: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     import gpboost
 
-    model = gpboost.GPModel(gp_coords=X, cov_function="matern_ard", cov_fct_shape=1.5, gp_approx="vecchia", num_neighbors=20)
+    model = gpboost.GPModel(
+        gp_coords=X,
+        cov_function="matern_ard",
+        cov_fct_shape=1.5,
+        gp_approx="vecchia",
+        num_neighbors=20,
+    )
     found = model.fit(y=y).predict(gp_coords_pred=Xnew, predict_var=True)
     return found["mu"], found["var"]
 
@@ -55,8 +63,15 @@ def vecchia(library: str, folder: Path, name: str, rows: int | None) -> Job:
         if library == "GPBoost":
             mean, variance = gpboost_moments(inputs, targets, new)
         else:
-            gp.fit(model := gp.models.VecchiaGP(inputs, targets, peers.pyro_kernel(gp, "Matern32", X.shape[1])))
-            mean, variance = (prediction := model.predict(new)).mean.numpy(), prediction.variance.numpy()
+            gp.fit(
+                model := gp.models.VecchiaGP(
+                    inputs, targets, peers.pyro_kernel(gp, "Matern32", X.shape[1])
+                )
+            )
+            mean, variance = (
+                (prediction := model.predict(new)).mean.numpy(),
+                prediction.variance.numpy(),
+            )
         return log_loss(ynew, y.mean() + y.std() * mean, y.var() * variance)
 
     return job
@@ -64,7 +79,10 @@ def vecchia(library: str, folder: Path, name: str, rows: int | None) -> Job:
 
 def vecchia_fit(folder: Path) -> Iterator[Row]:
     for name in ("power", "soil"):
-        runs = {key: once(*(partial(vecchia, key, folder, name, n) for n in (None, 100))) for key in ("pyrogp", "GPBoost")}
+        runs = {
+            key: once(*(partial(vecchia, key, folder, name, n) for n in (None, 100)))
+            for key in ("pyrogp", "GPBoost")
+        }
         losses = " against ".join(f"{loss:.3f}" for _, loss in runs.values())
         yield Row(f"{name}: log loss {losses}", {key: run[0] for key, run in runs.items()}, 2, "s")
 
@@ -87,7 +105,8 @@ def bounded_memory() -> Iterator[Row]:
         for size in (10**6, 10**7):
             start = time.perf_counter()
             megabytes = added_memory(*(partial(streaming, variational, n) for n in (size, 1000)))
-            case = f"{'variational' if variational else 'regression'}, N={size:,}: {time.perf_counter() - start:.0f} s"
+            kind, seconds = "variational" if variational else "regression", time.perf_counter() - start
+            case = f"{kind}, N={size:,}: {seconds:.0f} s"
             yield Row(case, {"pyrogp": megabytes}, 0, "MB")
 
 
@@ -95,8 +114,11 @@ def two_processes() -> Iterator[Row]:
     for kind in ("regression", "variational"):
         times = {}
         for label, count in (("pyrogp", 2), ("one process", 1)):
-            launch = f"-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node={count} -m benchmarks.large"
-            output = subprocess.check_output([sys.executable, *launch.split(), kind], env=os.environ | {"OMP_NUM_THREADS": "1"})
+            launch = "-m torch.distributed.run --standalone --local-addr=127.0.0.1"
+            launch += f" --nproc-per-node={count} -m benchmarks.large"
+            output = subprocess.check_output(
+                [sys.executable, *launch.split(), kind], env=os.environ | {"OMP_NUM_THREADS": "1"}
+            )
             times[label] = float(output)
         yield Row(f"{kind}, N=100,000", times, 0)
 
@@ -106,7 +128,11 @@ def on_gpu(library: str, size: int, inducing: int) -> Job:
     Xu = X[:inducing] if inducing else None
     if library == "pyrogp":
         kernel = peers.pyro_kernel(gp, "Matern52", 4)
-        model = gp.models.SparseGPRegression(X, y, kernel, Xu) if inducing else gp.models.GPRegression(X, y, kernel)
+        model = (
+            gp.models.SparseGPRegression(X, y, kernel, Xu)
+            if inducing
+            else gp.models.GPRegression(X, y, kernel)
+        )
         return partial(gp.train, model, num_steps=3)
     peer = peers.gpytorch_regression(X, y, "Matern52", Xu).cuda()
     evidence = peers.gpytorch.mlls.ExactMarginalLogLikelihood(peer.likelihood, peer)
@@ -115,7 +141,9 @@ def on_gpu(library: str, size: int, inducing: int) -> Job:
 
 def gpu_step() -> Iterator[Row]:
     for size, inducing in ((3000, 0), (30_000, 0), (10**6, 500)):
-        times = race({key: partial(on_gpu, key, size, inducing) for key in ("pyrogp", "GPyTorch")}, 3)
+        times = race(
+            {key: partial(on_gpu, key, size, inducing) for key in ("pyrogp", "GPyTorch")}, 3
+        )
         yield Row(f"N={size:,}, M={inducing or size:,}", times, 2)
 
 

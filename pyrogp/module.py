@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['announce', 'describe', 'Module', 'is_value']
 
-# %% ../nbs/api/05_module.ipynb #483c3337
+# %% ../nbs/api/05_module.ipynb #4dd2df50
 import math
 import weakref
 from collections.abc import Callable
+from contextlib import nullcontext
 from itertools import pairwise
 from typing import Any, Self
 
@@ -24,6 +25,7 @@ from torch.distributions.constraints import Constraint
 
 from .checks import as_tensor, is_transformed
 from .supports import map_tensors
+from .turns import TURN, is_handled
 
 # %% ../nbs/api/05_module.ipynb #219f7d26
 @effectful(type="param")
@@ -75,7 +77,7 @@ def announce(
     event_dim: int | None = None,
 ) -> Tensor:
     "Show a parameter to Pyro's handlers, which may subsample or replace the value."
-    if not _PYRO_STACK:
+    if not is_handled():
         return value
     if not raw.requires_grad:
         raw.grad = None  # or an optimizer's momentum would go on moving it
@@ -199,7 +201,7 @@ class Module(PyroModule):
         state = self.__dict__
         if "_modules" not in state:  # still being built or unpickled
             raise AttributeError(name)
-        announcing = _PYRO_STACK and self._pyro_context.active
+        announcing = self._pyro_context.active and is_handled()
         if name in self._pyro_params:
             constraint, event_dim = self._pyro_params[name]
             raw = _for_tracer(state["_parameters"][name + "_unconstrained"])
@@ -225,7 +227,8 @@ class Module(PyroModule):
                 for key, raw in child.named_parameters():
                     announce(f"{self._full_name(name)}$$${key}", raw, raw)
             return child
-        return super().__getattr__(name)
+        with TURN if name in self._pyro_samples else nullcontext():
+            return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, PyroParam):

@@ -15,12 +15,12 @@ from typing import Any
 import pyro
 import torch
 from pyro.poutine.messenger import Messenger
-from pyro.poutine.runtime import am_i_wrapped
 from torch import Tensor, nn
 from tqdm import tqdm
 
 from .elbo import negative_elbo
 from .linalg import NotCovarianceError
+from .turns import TURN, is_handled
 
 # %% ../nbs/api/21_objective.ipynb #750bfbcb
 class _Finder(Messenger):
@@ -85,8 +85,8 @@ class Objective:
         "The loss at the present parameters."
         if self._direct is not None:
             return self._direct(*args)
-        first, alone, self._finder.sites = not self._traced, not am_i_wrapped(), set()
-        with self._finder:
+        first, alone, self._finder.sites = not self._traced, not is_handled(), set()
+        with TURN, self._finder:
             if self.loss_fn is not None:
                 return self.loss_fn(self.model, self.guide, *args)
             validate = first and pyro.infer.is_validation_enabled()

@@ -15,13 +15,13 @@ import pyro
 import pyro.distributions as dist
 import torch
 from pyro.nn.module import PyroModule, PyroParam, PyroSample, pyro_method
-from pyro.poutine.runtime import am_i_wrapped
 from torch import Tensor, nn
 from torch.distributions import constraints
 
 from .checks import as_tensor
 from .module import Module, describe, is_value
 from .supports import PointMass, bijection, constrain, elementwise, map_tensors
+from .turns import is_handled, unseen
 
 # %% ../nbs/api/06_parameterized.ipynb #4216acf3
 def _guide_parameters(name: str, prior: Any, family: type) -> dict[str, Any]:
@@ -124,7 +124,7 @@ class _WithPriors(Module):
 
     def _estimate(self, name: str) -> Tensor | None:
         "The value of a parameter, or the centre of its guide, with nothing sampled."
-        with torch.no_grad(), pyro.poutine.block():
+        with torch.no_grad(), unseen():
             if name in self._pyro_params or name in self._parameters:
                 return getattr(self, name)
             if name not in self._priors:
@@ -148,7 +148,7 @@ class Parameterized(_WithPriors):
         start = torch.tensor(1.0) if value is None else as_tensor(value, name)
         if not allow_zero and (start == 0).any():
             raise ValueError(f"{name} is {describe(start)}, but it must be greater than zero.")
-        if start.requires_grad and am_i_wrapped():
+        if start.requires_grad and is_handled():
             self.register_buffer(name, start, persistent=False)  # sampled by an enclosing model
         else:
             # Plain numbers keep all their digits until a model gives them the dtype of its data.

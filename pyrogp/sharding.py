@@ -19,6 +19,7 @@ from torch import Tensor
 
 from .objective import Objective
 from .team import agreed, gathered, ranks, summed, team
+from .turns import unseen
 
 # %% ../nbs/api/28_sharding.ipynb #b64c7c6e
 @contextmanager
@@ -42,7 +43,7 @@ def _is_observation(site: Any) -> bool:
 
 def _data_plate(model: Any, args: Any) -> tuple[str, list[int]]:
     "The name of the data plate, and its size on each rank."
-    with torch.no_grad(), torch.random.fork_rng(), poutine.block():
+    with torch.no_grad(), torch.random.fork_rng(), unseen():
         nodes = poutine.trace(model).get_trace(*args).nodes.values()
     stacks = [
         site["cond_indep_stack"]

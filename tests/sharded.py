@@ -18,18 +18,27 @@ def jobs(rows, distributed):
     torch.set_default_dtype(torch.float64)
     pyro.set_rng_seed(0)
     X = 6 * torch.rand(90).sort().values
-    y, flips = torch.stack([X.sin(), X.cos()]) + 0.3 * torch.randn(2, 90), coin_data(4, 90, 0.8)[0][:, rows]
+    y, flips = (
+        torch.stack([X.sin(), X.cos()]) + 0.3 * torch.randn(2, 90),
+        coin_data(4, 90, 0.8)[0][:, rows],
+    )
     y[0, 4], Xu, results = torch.nan, torch.linspace(0, 6, 5), {}
     models, options = gp.models, {"distributed": distributed}
 
     def build(kind):
         if kind == "binary":
-            return models.VariationalSparseGP(X[rows], y[1, rows] > 0, gp.kernels.RBF(1), Xu, gp.likelihoods.Binary())
+            return models.VariationalSparseGP(
+                X[rows], y[1, rows] > 0, gp.kernels.RBF(1), Xu, gp.likelihoods.Binary()
+            )
         return models.SparseGPRegression(X[rows], y[:, rows], gp.kernels.RBF(1), Xu, approx=kind)
 
     for kind in ("VFE", "FITC", "binary"):
         losses = gp.train(model := build(kind), num_steps=15, **options)
-        results[f"train {kind}"] = losses, model.predict(X).mean, [part.detach() for part in model(X)]
+        results[f"train {kind}"] = (
+            losses,
+            model.predict(X).mean,
+            [part.detach() for part in model(X)],
+        )
     for kind in ("VFE", "binary"):
         report = gp.fit(model := build(kind).fix("Xu"), tolerance=1e-4, **options)
         results[f"fit {kind}"] = report.converged, report.loss, model.predict(X).mean
@@ -42,7 +51,10 @@ def jobs(rows, distributed):
 
     points.init = lambda site: torch.full(site["fn"].shape(), 0.5)
     args = flips, torch.arange(flips.shape[1]), flips.shape[1]
-    results["train guide"] = gp.train(points, batches=[args], num_steps=15, **options), points.drift.detach()
+    results["train guide"] = (
+        gp.train(points, batches=[args], num_steps=15, **options),
+        points.drift.detach(),
+    )
     report = gp.fit(guide := MarkovGuide(coin_walk, others="gaussian"), *args, **options)
     results["fit guide"] = report.converged, guide.loc.detach(), guide.scale_tril.detach()
     return results
@@ -59,7 +71,9 @@ def failing(rank, folder):
 
     calls, noticed = [], folder / "noticed"
     try:
-        gp.train(easy_guide(model)(lambda *_: None), batches=[(torch.ones(2 + rank),)], distributed=True)
+        gp.train(
+            easy_guide(model)(lambda *_: None), batches=[(torch.ones(2 + rank),)], distributed=True
+        )
     except RuntimeError:
         noticed.touch()
     except AssertionError:

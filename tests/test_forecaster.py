@@ -21,7 +21,9 @@ def noise(size, seed=0):
 def sales():
     t = np.arange(120)
     values = np.exp(3 + 0.015 * t + 0.3 * np.sin(2 * np.pi * t / 12) + 0.03 * noise(120))
-    return pd.Series(values, pd.date_range("2010", periods=120, freq="MS", name="month"), name="sales")
+    return pd.Series(
+        values, pd.date_range("2010", periods=120, freq="MS", name="month"), name="sales"
+    )
 
 
 def test_a_season_that_grows(sales):
@@ -30,8 +32,17 @@ def test_a_season_that_grows(sales):
     assert forecaster.kind_ == "multiplicative" and forecast.index.equals(sales.index[96:])
     assert_allclose(forecast["mean"], sales[96:], rtol=0.1)
     assert_allclose(parts.sum(axis=1), forecaster.predict(parts.index), rtol=0.01)
-    assert_allclose(parts["year season"][-12:].std() / parts["year season"][:12].std(), np.exp(0.015 * 84), rtol=0.1)
-    for ax in (gp.plot.forecast(forecaster, 12), gp.plot.fit(forecaster), gp.plot.calibration(forecaster), *gp.plot.components(forecaster)):
+    assert_allclose(
+        parts["year season"][-12:].std() / parts["year season"][:12].std(),
+        np.exp(0.015 * 84),
+        rtol=0.1,
+    )
+    for ax in (
+        gp.plot.forecast(forecaster, 12),
+        gp.plot.fit(forecaster),
+        gp.plot.calibration(forecaster),
+        *gp.plot.components(forecaster),
+    ):
         ax.figure.savefig(io.BytesIO(), dpi=20)
     plt.close("all")
 
@@ -49,7 +60,9 @@ SAME_SERIES = {
 
 @pytest.mark.parametrize("change", SAME_SERIES.values(), ids=SAME_SERIES)
 def test_the_form_of_the_series_does_not_matter(sales, change):
-    found, expected = (gp.GPForecaster().fit(*args).forecast(3) for args in (change(sales[:40]), (sales[:40],)))
+    found, expected = (
+        gp.GPForecaster().fit(*args).forecast(3) for args in (change(sales[:40]), (sales[:40],))
+    )
     assert list(found.index) == list(expected.index)
     assert_allclose(found, expected, rtol=1e-6)
 
@@ -57,7 +70,9 @@ def test_the_form_of_the_series_does_not_matter(sales, change):
 def test_a_daily_rhythm_follows_the_wall_clock():
     hours = pd.date_range("2024-03-10", "2024-04-02", freq="h", tz="Europe/Paris")
     series = pd.Series(5 * np.sin(2 * np.pi * hours.hour / 24) + 0.2 * noise(len(hours)), hours)
-    forecaster = gp.GPForecaster().fit(series[:"2024-03-29"].sample(frac=0.7, random_state=0).reindex(hours[:480]))
+    forecaster = gp.GPForecaster().fit(
+        series[:"2024-03-29"].sample(frac=0.7, random_state=0).reindex(hours[:480])
+    )
     forecast = forecaster.forecast("3D")
     assert list(forecaster.seasons_) == ["day season"] and forecast.index.equals(hours[480:552])
     assert (forecast["mean"] - series).abs().max() < 0.9
@@ -78,7 +93,9 @@ def test_a_forecast_keeps_the_calendar(step, zone):
 def test_counts_and_binary_data(kind):
     days, random = pd.date_range("2023", periods=400), np.random.default_rng(0)
     mean = np.where(days.day_of_week < 5, 0.15, 0.8) * (4 if kind == "counts" else 1)
-    forecaster = gp.GPForecaster().fit(days[:386], (random.poisson(mean) if kind == "counts" else random.random(400) < mean)[:386])
+    forecaster = gp.GPForecaster().fit(
+        days[:386], (random.poisson(mean) if kind == "counts" else random.random(400) < mean)[:386]
+    )
     forecast = forecaster.forecast(14)
     assert forecaster.kind_ == kind and forecast["lower"].min() == 0
     assert_allclose(forecast["mean"], mean[386:], atol=0.2 * mean.max())
@@ -87,20 +104,33 @@ def test_counts_and_binary_data(kind):
 def test_irregular_numeric_times_and_given_seasons():
     t = np.sort(200 * np.random.default_rng(0).random(300))
     y = np.sin(2 * np.pi * t / 13.7) + 0.2 * noise(300)
-    assert_allclose(list(gp.GPForecaster().fit(1e9 + 1e3 * t, y).seasons_.values()), [13.7e3], rtol=0.005)
-    assert_allclose(gp.GPForecaster(13.7).fit(t, y).predict([210.0]), np.sin(2 * np.pi * 210 / 13.7), atol=0.15)
+    assert_allclose(
+        list(gp.GPForecaster().fit(1e9 + 1e3 * t, y).seasons_.values()), [13.7e3], rtol=0.005
+    )
+    assert_allclose(
+        gp.GPForecaster(13.7).fit(t, y).predict([210.0]), np.sin(2 * np.pi * 210 / 13.7), atol=0.15
+    )
     assert_allclose(gp.GPForecaster().fit([5.0], [2.0]).forecast(2)["mean"], 2)
 
 
 def test_noise_seldom_has_a_season():
     t = np.arange(300.0)
-    found = [find_seasons(t, shape(noise(300, seed))) for seed in range(50) for shape in (np.cumsum, np.asarray)]
+    found = [
+        find_seasons(t, shape(noise(300, seed)))
+        for seed in range(50)
+        for shape in (np.cumsum, np.asarray)
+    ]
     assert sum(map(bool, found)) <= 5
 
 
 @pytest.mark.parametrize(
     ("seasons", "t", "message"),
-    [("auto", ["01/02/2020", "03/02/2020"], "dates as text"), ("auto", ["2020-01-01", None], "no time in row 1"), (12, ["2020-01", "2020-02"], "no unit"), ("1h", ["2020-01", "2020-02"], "two steps")],
+    [
+        ("auto", ["01/02/2020", "03/02/2020"], "dates as text"),
+        ("auto", ["2020-01-01", None], "no time in row 1"),
+        (12, ["2020-01", "2020-02"], "no unit"),
+        ("1h", ["2020-01", "2020-02"], "two steps"),
+    ],
 )
 def test_refusals(seasons, t, message):
     with pytest.raises(ValueError, match=message):

@@ -39,19 +39,33 @@ def test_chunks_give_the_whole_answer(approx, warped, monkeypatch):
 
 
 def test_a_large_prediction_keeps_no_blocks_for_its_gradient():
-    model, Xnew, kept = models.SparseGPRegression(*sine(300), k.Matern32(1), 100), torch.rand(50_000), []
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.numel()) or t, lambda t: t):
+    model, Xnew, kept = (
+        models.SparseGPRegression(*sine(300), k.Matern32(1), 100),
+        torch.rand(50_000),
+        [],
+    )
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda t: kept.append(t.numel()) or t, lambda t: t
+    ):
         total = sum(model(Xnew)).sum()
     assert sum(kept) < 10**6
     pieces = sum(sum(model(part)).sum() for part in Xnew.chunk(5))
-    assert_close(gradients(total, model.parameters()), gradients(pieces, model.parameters()), atol=1e-6, rtol=1e-6)
+    assert_close(
+        gradients(total, model.parameters()),
+        gradients(pieces, model.parameters()),
+        atol=1e-6,
+        rtol=1e-6,
+    )
 
 
 def test_arrays_on_disk_are_not_copied(tmp_path):
     X = np.random.default_rng(0).random((1_100_000, 4))
     for name, array in (("X", X), ("y", X[:, 0])):
         np.save(tmp_path / name, array)
-    X, y = (np.load(tmp_path / f"{name}.npy", mmap_mode=mode) for name, mode in (("X", "r+"), ("y", "r")))
+    X, y = (
+        np.load(tmp_path / f"{name}.npy", mmap_mode=mode)
+        for name, mode in (("X", "r+"), ("y", "r"))
+    )
     model = models.SparseGPRegression(X, y, k.RBF(4), 3)
     posterior = model.posterior()
     assert model.X.data_ptr() == posterior.snapshots[0].X.data_ptr() == X.ctypes.data
@@ -65,9 +79,14 @@ def test_arrays_on_disk_are_not_copied(tmp_path):
 def test_a_loader_stands_for_its_whole_data_set():
     X, y = sine(60)
     loader = DataLoader(TensorDataset(X, y), batch_size=20)
-    whole, small = (models.VariationalSparseGP(X[:n], y[:n], k.RBF(1), X[::10], likelihoods.Gaussian()) for n in (60, 5))
+    whole, small = (
+        models.VariationalSparseGP(X[:n], y[:n], k.RBF(1), X[::10], likelihoods.Gaussian())
+        for n in (60, 5)
+    )
     for batches in (loader, list(loader)):
-        losses = gp.train(small, torch.optim.SGD(small.parameters(), 0.0), batches=batches, num_steps=3)
+        losses = gp.train(
+            small, torch.optim.SGD(small.parameters(), 0.0), batches=batches, num_steps=3
+        )
         assert_close(np.mean(losses), -elbo(whole).item())
     with pytest.raises(ValueError, match="num_data"):
         gp.train(small, batches=iter(loader))
@@ -77,16 +96,22 @@ def test_inducing_inputs_by_number():
     X = torch.rand(500, 2) * torch.tensor([1e-6, 1e6])
     Xu = models.SparseGPRegression(X, X[:, 0], k.RBF(2), 25).Xu.detach()
     assert torch.cdist(X / X.std(0), Xu / X.std(0)).min(1).values.max() < 0.8
-    assert models.SparseGPRegression(torch.arange(30) % 3, torch.rand(30), k.RBF(1), 10).Xu.tolist() == [0, 1, 2]
+    assert models.SparseGPRegression(
+        torch.arange(30) % 3, torch.rand(30), k.RBF(1), 10
+    ).Xu.tolist() == [0, 1, 2]
 
 
 BUILDERS = {
     "exact": lambda X, y: models.GPRegression(X, y, k.Matern52(1) + k.Periodic(1)),
     "sparse": lambda X, y: models.SparseGPRegression(X, y, k.RBF(1), 5),
     "variational": lambda X, y: models.VariationalGP(X, y, k.RBF(1), likelihoods.StudentT()),
-    "both": lambda X, y: models.VariationalSparseGP(X, y > 0, k.RBF(1), 5, likelihoods.MultiClass(2)),
+    "both": lambda X, y: models.VariationalSparseGP(
+        X, y > 0, k.RBF(1), 5, likelihoods.MultiClass(2)
+    ),
     "neighbours": lambda X, y: models.VecchiaGP(X, y, k.Matern32(1), num_neighbors=4),
-    "state space": lambda X, y: models.StateSpaceGP(X, y > 0, k.Matern32(1) * k.Periodic(1), likelihoods.Binary()),
+    "state space": lambda X, y: models.StateSpaceGP(
+        X, y > 0, k.Matern32(1) * k.Periodic(1), likelihoods.Binary()
+    ),
 }
 
 

@@ -23,6 +23,7 @@ LAYERS = [
         "parameterized",
         "implicit",
         "plan",
+        "turns",
         "streaming",
         "team",
     },

@@ -28,7 +28,12 @@ SAVED = Path(__file__).parent / "saved"
 
 def rich_kernel():
     shared = k.Matern32(1)
-    kernel = (shared * k.Periodic(1, period=2.0).fix("period")).named("wave") + shared + k.Polynomial(1, degree=2) + 0.5
+    kernel = (
+        (shared * k.Periodic(1, period=2.0).fix("period")).named("wave")
+        + shared
+        + k.Polynomial(1, degree=2)
+        + 0.5
+    )
     shared.lengthscale = PyroSample(dist.Gamma(2.0, 1.0))
     shared.autoguide("lengthscale", dist.Normal)
     shared.variance = PyroParam(torch.tensor(1.5), constraints.interval(1.0, 3.0))
@@ -38,11 +43,21 @@ def rich_kernel():
 MODELS = {
     "exact": lambda X, y: models.GPRegression(X, y, rich_kernel(), torch.rand(len(y))),
     "sparse": lambda X, y: models.SparseGPRegression(X, y, k.Exponent(k.RBF(1)), 4, approx="FITC"),
-    "variational": lambda X, y: models.VariationalGP(X, y, k.Separate(k.RBF(1), k.Linear(1)), likelihoods.Heteroscedastic()),
-    "both": lambda X, y: models.VariationalSparseGP(X, y > 0, k.RBF(1), 4, likelihoods.MultiClass(2), num_data=99, whiten=True),
-    "series": lambda X, y: models.StateSpaceGP(X, y > 0, k.Season(1, harmonics=2) + k.Brownian(1), likelihoods.Binary()),
-    "neighbours": lambda X, y: models.VecchiaGP(X.float(), y.float(), k.RationalQuadratic(1), num_neighbors=3),
-    "latent": lambda X, y: models.GPLVM(models.SparseGPRegression(X[:, None], y[None], k.Coregionalize(1), 3)),
+    "variational": lambda X, y: models.VariationalGP(
+        X, y, k.Separate(k.RBF(1), k.Linear(1)), likelihoods.Heteroscedastic()
+    ),
+    "both": lambda X, y: models.VariationalSparseGP(
+        X, y > 0, k.RBF(1), 4, likelihoods.MultiClass(2), num_data=99, whiten=True
+    ),
+    "series": lambda X, y: models.StateSpaceGP(
+        X, y > 0, k.Season(1, harmonics=2) + k.Brownian(1), likelihoods.Binary()
+    ),
+    "neighbours": lambda X, y: models.VecchiaGP(
+        X.float(), y.float(), k.RationalQuadratic(1), num_neighbors=3
+    ),
+    "latent": lambda X, y: models.GPLVM(
+        models.SparseGPRegression(X[:, None], y[None], k.Coregionalize(1), 3)
+    ),
 }
 
 
@@ -62,7 +77,13 @@ def test_a_model_predicts_and_trains_as_before(name, tmp_path):
     for each in (model, again(model, tmp_path)):
         torch.manual_seed(0)
         getattr(each, "_neighbors", {}).clear()  # which are found again, and not saved
-        found.append((repr(each), each.posterior()(torch.tensor([0.5, 7.0])).components[0][:2], gp.train(each, num_steps=3)))
+        found.append(
+            (
+                repr(each),
+                each.posterior()(torch.tensor([0.5, 7.0])).components[0][:2],
+                gp.train(each, num_steps=3),
+            )
+        )
     assert found[0][0] == found[1][0]
     assert_close(found[0][1:], found[1][1:], atol=0, rtol=0)
 
@@ -70,12 +91,16 @@ def test_a_model_predicts_and_trains_as_before(name, tmp_path):
 def test_own_code_is_restored_into_a_placeholder(tmp_path):
     def build(X, y):
         network = torch.nn.Sequential(torch.nn.Linear(1, 3), torch.nn.Tanh())
-        return models.VariationalGP(X[:, None], y, k.Warping(k.RBF(3), network), likelihoods.StudentT(), lambda X: X[:, 0])
+        return models.VariationalGP(
+            X[:, None], y, k.Warping(k.RBF(3), network), likelihoods.StudentT(), lambda X: X[:, 0]
+        )
 
     gp.train(model := build(*sine(15)), num_steps=5)
     with pytest.raises(ValueError, match="into="):
         again(model, tmp_path)
-    assert torch.equal(answers(again(model, tmp_path, build(torch.zeros(2), torch.zeros(2)))), answers(model))
+    assert torch.equal(
+        answers(again(model, tmp_path, build(torch.zeros(2), torch.zeros(2)))), answers(model)
+    )
     other = models.GPRegression(*sine(3), k.RBF(1))
     with pytest.raises(ValueError, match="`into` has GPRegression"):
         again(model, tmp_path, other)
@@ -97,7 +122,10 @@ def amortized():
     return guide
 
 
-@pytest.mark.parametrize("build", [amortized, lambda: MarkovGuide(coin_walk), lambda: MarkovGuide(coin_walk, others="gaussian")])
+@pytest.mark.parametrize(
+    "build",
+    [amortized, lambda: MarkovGuide(coin_walk), lambda: MarkovGuide(coin_walk, others="gaussian")],
+)
 def test_a_guide_keeps_every_parameter(build, tmp_path):
     args, guide = coin_data(3, 8), build()
     gp.train(guide, batches=[args], num_steps=10)
@@ -108,10 +136,21 @@ def test_a_guide_keeps_every_parameter(build, tmp_path):
     loaded = gp.load(tmp_path / "file", into=build())
     torch.manual_seed(1)
     assert_close(loaded(*args), expected, atol=0 if build is amortized else 5e-3, rtol=0)
-    assert_close(loaded.drift if hasattr(guide, "drift") else loaded.loc, guide.drift if hasattr(guide, "drift") else guide.loc, atol=0, rtol=0)
+    assert_close(
+        loaded.drift if hasattr(guide, "drift") else loaded.loc,
+        guide.drift if hasattr(guide, "drift") else guide.loc,
+        atol=0,
+        rtol=0,
+    )
 
 
-FRAME = pd.DataFrame({"x": np.linspace(0, 5, 24), "kind": list("abc") * 8, "day": pd.date_range("2020", periods=24, freq="MS", tz="Europe/Oslo")})
+FRAME = pd.DataFrame(
+    {
+        "x": np.linspace(0, 5, 24),
+        "kind": list("abc") * 8,
+        "day": pd.date_range("2020", periods=24, freq="MS", tz="Europe/Oslo"),
+    }
+)
 
 
 def fitted_objects():
@@ -119,7 +158,9 @@ def fitted_objects():
     gp.train(model := models.GPRegression(*sine(15), rich_kernel()), num_steps=5)
     return {
         "regressor": gp.GPRegressor().fit(FRAME, y),
-        "classifier": gp.GPClassifier(k.RBF(5), random_state=3).fit(FRAME, np.where(y > 0, "up", "down")),
+        "classifier": gp.GPClassifier(k.RBF(5), random_state=3).fit(
+            FRAME, np.where(y > 0, "up", "down")
+        ),
         "forecaster": gp.GPForecaster(["1 year", pd.Timedelta(days=100)]).fit(FRAME["day"], y),
         "model": model,
     }
@@ -128,7 +169,13 @@ def fitted_objects():
 def outputs(name, obj):
     if name == "model":
         return answers(obj).tolist()
-    found = obj.forecast(2) if name == "forecaster" else obj.predict_proba(FRAME[:2]) if name == "classifier" else obj.predict(FRAME[:2], True)
+    found = (
+        obj.forecast(2)
+        if name == "forecaster"
+        else obj.predict_proba(FRAME[:2])
+        if name == "classifier"
+        else obj.predict(FRAME[:2], True)
+    )
     return np.ravel(found).tolist()
 
 
@@ -136,7 +183,10 @@ def test_a_new_process_predicts_identically(tmp_path):
     objects = fitted_objects()
     for name, obj in objects.items():
         gp.save(obj, tmp_path / name)
-    script = f"from test_saving import *; print(json.dumps({{n: outputs(n, gp.load(Path({str(tmp_path)!r}) / n)) for n in {list(objects)}}}))"
+    script = f"""from test_saving import *
+torch.set_num_threads({torch.get_num_threads()})
+paths = Path({str(tmp_path)!r}).iterdir()
+print(json.dumps({{path.name: outputs(path.name, gp.load(path)) for path in paths}}))"""
     found = json.loads(subprocess.check_output([sys.executable, "-c", script], cwd=SAVED.parent))
     assert found == {name: outputs(name, obj) for name, obj in objects.items()}
     assert gp.load(tmp_path / "forecaster").seasons == objects["forecaster"].seasons
@@ -146,7 +196,9 @@ def test_a_new_process_predicts_identically(tmp_path):
 def test_files_of_format_1_still_open(name):
     """These files are never to be written again."""
     expected = json.loads((SAVED / "format_1.json").read_text())[name]
-    assert_close(outputs(name, gp.load(SAVED / f"format_1_{name}.pyrogp")), expected, atol=1e-6, rtol=1e-6)
+    assert_close(
+        outputs(name, gp.load(SAVED / f"format_1_{name}.pyrogp")), expected, atol=1e-6, rtol=1e-6
+    )
 
 
 def test_bad_files(tmp_path):
@@ -155,7 +207,10 @@ def test_bad_files(tmp_path):
     for content, message in [
         (good[:-4], "cut short"),
         (b"", "cut short"),
-        (pickle.dumps(type("Trap", (), {"__reduce__": lambda _: (open, (str(planted), "w"))})()), "not written by"),
+        (
+            pickle.dumps(type("Trap", (), {"__reduce__": lambda _: (open, (str(planted), "w"))})()),
+            "not written by",
+        ),
         (safetensors.torch.save({"a": torch.ones(1)}), "not written by"),
         (good.replace(b'"version":"1"', b'"version":"2"'), "upgrade pyrogp"),
         (good[:-1] + b"\x01", "damaged"),

@@ -375,12 +375,19 @@ def test_other_kernels_are_refused(kernel, width, message):
 
 @pytest.mark.parametrize("name", ["Matern52", "damped wave", "mixture"])
 def test_a_frozen_posteriors_slopes_need_no_dense_matrix(name, monkeypatch):
-    X, y, kernel, Xnew = 9 * torch.rand(30), torch.randn(2, 30), shaken(name), (12 * torch.rand(4)).requires_grad_()
+    X, y, kernel, Xnew = (
+        9 * torch.rand(30),
+        torch.randn(2, 30),
+        shaken(name),
+        (12 * torch.rand(4)).requires_grad_(),
+    )
     fast, dense = (kind(X, y, kernel).posterior() for kind in (StateSpaceGP, GPRegression))
     function = fast.sample_functions(3)
     assert all(gradients(function(Xnew + shift).sum(), [Xnew])[0].all() for shift in (0, 0.3))
     monkeypatch.setattr("pyrogp.posterior.series.dense_system", None)
-    assert_close(*(gradients(posterior(Xnew).quantile(0.9).sum(), [Xnew]) for posterior in (fast, dense)))
+    assert_close(
+        *(gradients(posterior(Xnew).quantile(0.9).sum(), [Xnew]) for posterior in (fast, dense))
+    )
 
 
 def test_kernels_that_grow_with_unix_times():
@@ -395,7 +402,9 @@ def test_kernels_that_grow_with_unix_times():
 @pytest.mark.parametrize("name", ["Matern52", "product", "Cosine", "Linear"])
 def test_samples_on_a_fine_grid(name, noise):
     X = 9 * torch.rand(20)
-    function = StateSpaceGP(X, X.sin(), shaken(name), likelihoods.Gaussian(noise)).posterior()(torch.linspace(0, 12, 1500))
+    function = StateSpaceGP(X, X.sin(), shaken(name), likelihoods.Gaussian(noise)).posterior()(
+        torch.linspace(0, 12, 1500)
+    )
     assert_close(function.sample((1000,)).std(0), function.stddev, atol=2e-3, rtol=0.15)
 
 
@@ -403,4 +412,6 @@ def test_a_grown_posterior_pickles():
     posterior = StateSpaceGP([[0.0, 1.0], [0.5]], [[1.0, 2.0], [3.0]], k.Matern32(1)).posterior()
     for t in range(2, 400):
         posterior = posterior.update([[t], [t + 0.5]], [[0.0], [1.0]])
-    assert_close(pickle.loads(pickle.dumps(posterior))([1.0, 500.0]).mean, posterior([1.0, 500.0]).mean)
+    assert_close(
+        pickle.loads(pickle.dumps(posterior))([1.0, 500.0]).mean, posterior([1.0, 500.0]).mean
+    )

@@ -21,8 +21,12 @@ class Mine(k.Isotropy):
 
 KERNELS = {
     "Matern32": lambda: k.Matern32(2, lengthscale=torch.tensor([0.5, 2.0])),
-    "composite": lambda: k.RationalQuadratic(2) * k.Periodic(1) + k.Linear(2) + k.WhiteNoise(2, 0.1) + 0.5,
-    "warped": lambda: k.VerticalScaling(k.Warping(k.RBF(3), torch.nn.Linear(2, 3)), lambda X: 1 + X[:, 0]),
+    "composite": lambda: (
+        k.RationalQuadratic(2) * k.Periodic(1) + k.Linear(2) + k.WhiteNoise(2, 0.1) + 0.5
+    ),
+    "warped": lambda: k.VerticalScaling(
+        k.Warping(k.RBF(3), torch.nn.Linear(2, 3)), lambda X: 1 + X[:, 0]
+    ),
     "own": lambda: Mine(2) + k.Brownian(1),
 }
 
@@ -37,9 +41,21 @@ def test_with_all_neighbours_it_is_exact(name):
     (X, y), kernel, Xnew = data(25), KERNELS[name](), torch.rand(4, 2)
     y = torch.stack([y, -y])
     y[0, 3] = y[1, 7:9] = math.nan
-    near, exact = VecchiaGP(X, y, kernel, 0.2, lambda X: X[:, 1], 24), GPRegression(X, y, kernel, 0.2, lambda X: X[:, 1])
-    for call in (elbo, lambda model: sum(model(Xnew)).sum(), lambda model: model(Xnew, full_cov=True)[1].sum()):
-        assert_close(*((value := call(model), gradients(value, kernel.parameters())) for model in (near, exact)))
+    near, exact = (
+        VecchiaGP(X, y, kernel, 0.2, lambda X: X[:, 1], 24),
+        GPRegression(X, y, kernel, 0.2, lambda X: X[:, 1]),
+    )
+    for call in (
+        elbo,
+        lambda model: sum(model(Xnew)).sum(),
+        lambda model: model(Xnew, full_cov=True)[1].sum(),
+    ):
+        assert_close(
+            *(
+                (value := call(model), gradients(value, kernel.parameters()))
+                for model in (near, exact)
+            )
+        )
     near, exact = near.posterior(), exact.posterior()
     assert_close(near.leave_one_out().interval(), exact.leave_one_out().interval())
     for own, other in zip(near.parts().values(), exact.parts().values(), strict=True):
@@ -66,8 +82,15 @@ def test_the_factors_and_their_gradients(name):
 
 
 def test_a_markov_kernel_is_predicted_exactly_and_samples_are_joint():
-    X, kernel, Xnew = torch.arange(100.0), k.Exponential(1, lengthscale=5.0), torch.tensor([3.3, 3.6, 50.5])
-    near, exact = VecchiaGP(X, X.sin(), kernel, 1e-12, num_neighbors=1), GPRegression(X, X.sin(), kernel, 1e-12)
+    X, kernel, Xnew = (
+        torch.arange(100.0),
+        k.Exponential(1, lengthscale=5.0),
+        torch.tensor([3.3, 3.6, 50.5]),
+    )
+    near, exact = (
+        VecchiaGP(X, X.sin(), kernel, 1e-12, num_neighbors=1),
+        GPRegression(X, X.sin(), kernel, 1e-12),
+    )
     loc, cov = exact(Xnew, full_cov=True)
     assert_close(near(Xnew, full_cov=True), (loc, cov))
     draws = near.posterior()(Xnew).sample((5000,))
@@ -77,7 +100,9 @@ def test_a_markov_kernel_is_predicted_exactly_and_samples_are_joint():
 def test_neighbours_follow_the_lengthscales_and_the_data():
     X, y = data(1500)
     X = torch.cat([X, 1000 * torch.rand(1500, 2)], 1)  # only the first column matters
-    near, exact = (kind(X, y, k.Matern52(4, lengthscale=torch.ones(4))) for kind in (VecchiaGP, GPRegression))
+    near, exact = (
+        kind(X, y, k.Matern52(4, lengthscale=torch.ones(4))) for kind in (VecchiaGP, GPRegression)
+    )
     assert gp.fit(near).converged and gp.fit(exact).converged
     assert abs(near.noise / exact.noise - 1) < 0.03
     assert (near(X)[0] - exact(X)[0]).std() < 0.05
@@ -89,14 +114,18 @@ def test_neighbours_follow_the_lengthscales_and_the_data():
 def test_minibatches_are_unbiased_and_priors_work():
     model = VecchiaGP(*data(60), k.RBF(2), num_neighbors=5)
     model.kernel.variance = PyroSample(dist.LogNormal(0.0, 0.1))
-    losses = torch.tensor(gp.train(model, torch.optim.SGD(model.parameters(), 0.0), batch_size=20, num_steps=200))
-    assert 0 < losses.std() and abs(losses.mean() + elbo(model)) < 4 * losses.std() / 200**0.5
+    losses = torch.tensor(
+        gp.train(model, torch.optim.SGD(model.parameters(), 0.0), batch_size=20, num_steps=200)
+    )
+    assert losses.std() > 0 and abs(losses.mean() + elbo(model)) < 4 * losses.std() / 200**0.5
 
 
 @pytest.mark.parametrize("size", [1, 2, 3])
 def test_tiny_and_repeated_data(size):
     X, y = torch.zeros(size), torch.ones(size)
     assert_close(*(kind(X, y, k.RBF(1))([0.5]) for kind in (VecchiaGP, GPRegression)))
-    assert gp.train(VecchiaGP(X.repeat(20), y.repeat(20), k.RBF(1), num_neighbors=size), num_steps=2)
+    assert gp.train(
+        VecchiaGP(X.repeat(20), y.repeat(20), k.RBF(1), num_neighbors=size), num_steps=2
+    )
     with pytest.raises(ValueError, match="num_neighbors"):
         VecchiaGP(X, y, k.RBF(1), num_neighbors=0)

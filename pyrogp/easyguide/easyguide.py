@@ -26,14 +26,13 @@ from .group import Group
 from .prototype import Call, NoteStored, Plate, trace_prototype
 from ..module import Module
 from ..supports import PointMass, bijection, tensors_in
+from ..turns import TURN
 
 # %% ../../nbs/api/easyguide/03_guide.ipynb #17277102
 def _as_one_call(method: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(method)
     def wrapped(self: "EasyGuide", *args: Any, **kwargs: Any) -> Any:
-        if self._call is not None:
-            return method(self, *args, **kwargs)
-        with self._calling(args, kwargs):
+        with TURN, nullcontext() if self._call is not None else self._calling(args, kwargs):
             return method(self, *args, **kwargs)
 
     return wrapped

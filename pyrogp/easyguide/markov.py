@@ -36,6 +36,7 @@ from ..linalg import solve_lower
 from ..plan import Plan
 from ..solvers.chain import Path, in_order
 from ..supports import bijection, elementwise
+from ..turns import TURN, unseen
 
 # %% ../../nbs/api/easyguide/11_markov.ipynb #753d7bea
 class _WithGlobals(EasyGuide):
@@ -343,7 +344,7 @@ class MarkovGuide(_Solving):
     def _all_series(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Iterator[tuple[Chain, Path]]:
-        with poutine.block(), within_plates([]), self._calling(args, kwargs):
+        with unseen(), within_plates([]), self._calling(args, kwargs):
             chain = self._solve().chain
             if chain.drawn:
                 raise ValueError(
@@ -364,13 +365,13 @@ class MarkovGuide(_Solving):
             exact, points = (
                 ({}, {}) if self._globals else (_exact_marginals(chain, path), self._values())
             )
-        with poutine.block(), within_plates([]):
+        with unseen(), within_plates([]):
             return _summarize(self, args, kwargs, chain, exact, points)
 
     @contextmanager
     def fit_plan(self, *args: Any, **kwargs: Any) -> Iterator[Plan]:
         "Advice for `fit`, valid within the context."
-        with self._calling(args, kwargs), profile_plan(self) as plan:
+        with TURN, self._calling(args, kwargs), profile_plan(self) as plan:
             yield plan
 
 # %% ../../nbs/api/easyguide/11_markov.ipynb #e95d88b4

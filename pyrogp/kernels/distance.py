@@ -56,11 +56,15 @@ def _by_loop(
     from pyrogp.native import distance as loops
 
     arrays = as_array(X), as_array(Z), as_array(lengthscale).reshape(-1)
-    r2 = X.new_empty(X.shape[0], Z.shape[0])
-    loops.square_distance(*arrays, r2.numpy(), _floor(r2) * rooted)
+    r2, many = X.new_empty(*X.shape[:-1], Z.shape[-2]), X.dim() == 3
+    (loops.square_distances if many else loops.square_distance)(
+        *arrays, r2.numpy(), _floor(r2) * rooted
+    )
 
     def pullback(H: Tensor, wanted: Sequence[bool]) -> Gradients:
-        *to_inputs, to_scale = loops.pull_back(*arrays, as_array(H), wanted[0] or wanted[1])
+        *to_inputs, to_scale = (loops.pull_backs if many else loops.pull_back)(
+            *arrays, as_array(H), wanted[0] or wanted[1]
+        )
         gradients = zip((*to_inputs, to_scale), wanted, strict=True)
         return [torch.from_numpy(gradient) if want else None for gradient, want in gradients]
 
@@ -125,7 +129,14 @@ def distance(
     "r², or if `rooted` r, and half the pullback of r², which may overwrite H."
     width, pairs = X.shape[-1], X.shape[-2] * Z.shape[-2]
     small = pairs * width <= 2**17
-    if is_native(X) and not torch.is_grad_enabled() and (width <= 12 or small):
+    many = (
+        X.dim() == 3 and len(X) == len(Z) > 0 and lengthscale.dim() <= 1
+    )  # sets under one lengthscale
+    if (
+        is_native(X[0] if many else X)
+        and not torch.is_grad_enabled()
+        and (width <= 12 or small or many)
+    ):
         return _by_loop(X, Z, lengthscale, rooted)
     plain = width <= 3 or small or X.dim() > 2 or is_transformed()
     r2, pullback = (_by_differences if plain else _by_products)(X, Z, lengthscale)

@@ -139,7 +139,7 @@ class Season(Kernel):
             torch.arange(1, self.harmonics + 1, dtype=X.dtype, device=X.device),
         )
         turns = (self._slice_input(X) - self._slice_input(origin)).remainder(period) / period
-        wave = _waves(turns * (2 * math.pi * j), self._number("variance", X))
+        wave: Any = _waves(turns * (2 * math.pi * j), self._number("variance", X))
         return [
             wave._replace(
                 right=wave.left * (-self._number("smoothness", X) * j.log()).softmax(0).repeat(2)

@@ -18,6 +18,7 @@ from ..checks import has_nan, is_transformed
 from ..implicit import Implicit
 from .quadrature import average, deviation, log_average
 from ..parameterized import Parameterized
+from ..turns import unseen
 
 # %% ../../nbs/api/likelihoods/02_likelihood.ipynb #f76c76af
 class Likelihood(Parameterized):
@@ -30,7 +31,7 @@ class Likelihood(Parameterized):
         "p(y | f), entry by entry. Several latent functions lie along the second to last axis."
         if not self.overrides_forward:
             raise NotImplementedError(f"{type(self).__name__} must define distribution(f).")
-        with poutine.block(), pyro.validation_enabled(False), poutine.trace() as tracer:
+        with unseen(), pyro.validation_enabled(False), poutine.trace() as tracer:
             self(f, torch.zeros_like(f))  # a likelihood in Pyro's style states it at its last site
         return [site for site in tracer.trace.nodes.values() if site["type"] == "sample"][-1]["fn"]
 

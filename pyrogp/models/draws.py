@@ -10,7 +10,6 @@ from collections.abc import Mapping
 from copy import deepcopy
 from typing import Any
 
-import pyro
 import torch
 from torch import Tensor
 
@@ -18,6 +17,7 @@ from ..checks import as_tensor, check_finite
 from ..module import describe
 from ..parameterized import Parameterized, below
 from ..streaming import is_large
+from ..turns import unseen
 
 # %% ../../nbs/api/models/02_draws.ipynb #2ee94d63
 @torch.no_grad()
@@ -28,7 +28,7 @@ def frozen_copy(module: Parameterized, values: dict[str, Tensor], share_large: b
         module,
         {id(t): t.detach() if share_large and is_large(t) else t.clone() for t in module.buffers()},
     )
-    with pyro.poutine.block():
+    with unseen():
         for owner in below(twin):
             for name in list(owner._pyro_samples):
                 known = owner._estimate(name) if name in getattr(owner, "_priors", ()) else None

@@ -10,7 +10,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-import pyro
 import torch
 from torch import Tensor
 
@@ -23,6 +22,7 @@ from ..linalg import solve_lower, to_columns
 from .regression import Draw, Score
 from .state_space import Filtering
 from ..solvers.dense import draw, leave_out, log_density, noisy_factor
+from ..turns import unseen
 
 # %% ../../nbs/api/models/06_gpr.ipynb #feb699f4
 class GPRegression(Filtering):
@@ -44,7 +44,7 @@ class GPRegression(Filtering):
         super()._check_data(X, y)
         points = X.shape[: batch_dims(self.kernel, X) + 1]
         job, cure = f"Exact regression on {points[-1]:,} points", "use SparseGPRegression"
-        with torch.no_grad(), torch.random.fork_rng([]), pyro.poutine.block():
+        with torch.no_grad(), torch.random.fork_rng([]), unseen():
             if not self._filters(X, 2000):
                 check_memory(2 * points.numel() * points[-1], X, job, cure)
 

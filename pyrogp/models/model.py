@@ -11,10 +11,9 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import pyro
 import torch
 from pyro.nn.module import pyro_method
-from torch import Tensor
+from torch import Tensor, nn
 
 from pyrogp.checks import (
     as_inputs,
@@ -24,10 +23,13 @@ from pyrogp.checks import (
     check_finite,
     check_memory,
     common_dtype,
+    is_transformed,
     match_inputs,
 )
 from ..conditioning import Conditional
-from ..gram import batch_dims, gram_of
+from ..gram import batch_dims, gram_of, variances_of
+from ..kernels import Brownian, DotProduct
+from ..linalg import NotCovarianceError
 from .draws import frozen_copy, split_draws
 from .memo import Memo
 from .start import starting_points, step_directions, step_scales
@@ -36,6 +38,7 @@ from ..plan import Plan
 from ..posterior.posterior import Posterior, Prediction, Snapshot
 from ..streaming import Held, is_large
 from ..team import gathered
+from ..turns import unseen
 
 # %% ../../nbs/api/models/04_model.ipynb #4055c5e9
 def mean_at(
@@ -111,6 +114,12 @@ class _WithData(Parameterized):
         dtype = torch.promote_types(common_dtype(*given), torch.float32)
         X, y = X.to(dtype), None if y is None else y.to(X.device, dtype)
         self._check_data(X, y)
+        if (
+            old is not None
+            and X.shape[1:] != old.shape[1:]
+            and getattr(self.kernel, "takes_batches", False)
+        ):
+            self._try_out(X=X)
         if old is not None and old.dtype != dtype:
             self.to(dtype)
         if "X" not in self._buffers:
@@ -133,10 +142,11 @@ class _WithData(Parameterized):
         "The axes over the model's separate functions, if they are known yet."
         return None if y is None else y.shape[:-1]
 
-    def _try_out(self, *more: Callable[[Tensor], Any]) -> None:
+    def _try_out(self, *more: Callable[[Tensor], Any], X: Tensor | None = None) -> None:
         "Run the kernel on two points, so that it finds a mismatch with X before any real work."
-        with torch.no_grad(), torch.random.fork_rng([]), pyro.poutine.block():
-            first = self.X.narrow(self._axis, 0, min(2, self.X.shape[self._axis]))
+        with torch.no_grad(), torch.random.fork_rng([]), unseen():
+            X = self.X if X is None else X
+            first = X.narrow(axis := batch_dims(self.kernel, X), 0, min(2, X.shape[axis]))
             gram_of(self.kernel, first)
             for function in more:
                 function(first)
@@ -266,10 +276,36 @@ class GPModel(_Trainable):
         "The fields of a `Snapshot` that say how targets arise."
         raise NotImplementedError
 
+    _jitters = True  # whether the prior always gets jitter, or only rounding
+
+    def _check_scale(self) -> None:
+        "Refuse a kernel that has grown so far from its origin that the data are lost beside it."
+        parts = self.kernel.modules() if isinstance(self.kernel, nn.Module) else ()
+        if (
+            self.y is None
+            or is_transformed()
+            or not any(isinstance(part, DotProduct | Brownian) for part in parts)
+        ):
+            return
+        with torch.no_grad(), torch.random.fork_rng([]), unseen():
+            variances = variances_of(
+                self.kernel, self.X.narrow(self._axis, 0, min(8, self.y.shape[-1]))
+            )
+            spread = (self.y - self.y.nanmean()).square().nanmean()
+        if (
+            variances.numel()
+            and (self.jitter / 10 if self._jitters else 1e-15) * variances.min() > spread > 0
+        ):
+            raise NotCovarianceError(
+                "The kernel's variance is so large that the data are lost in its jitter: subtract "
+                "an origin from X, or use gp.fit."
+            )
+
     def forward(self, Xnew: Any, full_cov: bool = False) -> tuple[Tensor, Tensor]:
         "The mean and the variance or covariance of the function at `Xnew`."
         self.set_mode("guide")
         Xnew = self._check_Xnew_shape(Xnew)
+        self._check_scale()
         loc, cov = self._belief()(Xnew, full_cov)
         return self._add_mean(loc, Xnew), cov
 
@@ -277,8 +313,9 @@ class GPModel(_Trainable):
     def _snapshot(self, values: dict[str, Tensor]) -> Snapshot:
         sparse = "Xu" in self._parameters  # and so done with its data, once it has its belief
         names, twin = list(values), frozen_copy(self, values, share_large=sparse)
+        twin._check_scale()
         twin._memory = Memo() if names else self._memory
-        with pyro.poutine.block():
+        with unseen():
             belief, twin._memory = twin._belief(values), Memo()
         unknown = [name for name in values if name.rpartition(".")[2] not in ("y", "trace_term")]
         used, priors = (

@@ -27,6 +27,7 @@ from ..plan import Plan
 from ..posterior.series import SeriesBelief, form_at
 from ..solvers.kalman import as_observations, log_density, regress_sites
 from ..solvers.natural import first_sites, optimize_sites
+from ..turns import unseen
 
 # %% ../../nbs/api/models/12_state_space.ipynb #dbc3446b
 def _as_panel(X: Any, y: Any) -> tuple[Any, Any]:
@@ -69,6 +70,8 @@ def _as_panel(X: Any, y: Any) -> tuple[Any, Any]:
 # %% ../../nbs/api/models/12_state_space.ipynb #bca10e99
 class Filtering(Regression):
     "A regression model that can use the Kalman solver."
+
+    _jitters = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -223,7 +226,7 @@ class StateSpaceGP(_WithSites):
                 "A plain function has no state-space form: use a kernel such as Matern52, or "
                 "GPRegression."
             )
-        with torch.no_grad(), torch.random.fork_rng([]), pyro.poutine.block():
+        with torch.no_grad(), torch.random.fork_rng([]), unseen():
             self._form(self._origin(X))
         super()._check_data(X, y)
         if y is not None and "likelihood" in self._modules:

@@ -33,6 +33,7 @@ from ..posterior.posterior import known_noise
 from ..solvers.dense import Options, log_densities
 from ..solvers.natural import first_sites, inverse_factor, optimize_sites, regress_whitened
 from ..team import gathered, ranks
+from ..turns import unseen
 
 # %% ../../nbs/api/models/08_variational.ipynb #8e6ffb80
 class _Belief(GPModel):
@@ -322,7 +323,7 @@ class _Solver:
     @torch.no_grad()
     def __call__(self, afresh: bool) -> bool:
         model = self.model
-        with model._pyro_context, pyro.poutine.block():
+        with model._pyro_context, unseen():
             model.set_mode("guide")
             (blocks, unexplained), y, weight = model._design(), model._targets(), model._weight()
             mean = model._add_mean(torch.zeros_like(self.guess), model.X)

@@ -13,7 +13,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import pyro
 import torch
 from torch import Tensor
 
@@ -28,13 +27,14 @@ from ..posterior.local import LocalBelief
 from ..solvers.dense import draw, log_density
 from ..solvers.neighbors import earlier_neighbors, log_factors
 from ..streaming import checksum
+from ..turns import unseen
 
 # %% ../../nbs/api/models/13_vecchia.ipynb #0e75f530
 @torch.no_grad()
 def coordinates(kernel: Any, spread: Tensor, X: Tensor) -> np.ndarray:
     "Points in a space where the nearest are the most correlated."
     parts = []
-    with pyro.poutine.block():
+    with unseen():
         for leaf, inputs in leaves(kernel, X):
             if not isinstance(leaf, kernels.Isotropy | kernels.Periodic):
                 continue
@@ -92,6 +92,8 @@ class _Neighbors:
 class VecchiaGP(Regression):
     "Gaussian process regression through nearest neighbours, in O(Nm³) time."
 
+    _jitters = False
+
     def __init__(
         self,
         X: Any,  # (N,) or (N, D)
@@ -128,12 +130,8 @@ class VecchiaGP(Regression):
             )
 
     def _place(self) -> Callable[[Tensor], np.ndarray]:
-        spread = (
-            self.X.detach()
-            .unsqueeze(-1)
-            .flatten(1)[:: 1 + len(self.X) // 1000]
-            .std(0, correction=0)
-        )
+        some = self.X.detach().unsqueeze(-1).flatten(1)[:: 1 + len(self.X) // 1000]
+        spread = (some - some.mean(0)).square().mean(0).sqrt()
         return partial(coordinates, self.kernel, torch.where(spread > 0, spread, 1))
 
     def _follow(self, residual: Tensor, most: float = math.inf) -> bool:

@@ -109,8 +109,8 @@ class _Estimator(Summarized):
 
     def _keep(self, found: dict[str, Any]) -> Self:
         "Replace the last fit, now that nothing can fail."
-        vars(self).pop("feature_names_in_", None)
-        vars(self).update(found)
+        self.__dict__.pop("feature_names_in_", None)
+        self.__dict__.update(found)
         return self
 
     def _inputs(self, X: Any) -> Tensor:
@@ -204,7 +204,7 @@ class GPRegressor(RegressorMixin, _Estimator):
             )
         if not np.isfinite(values := as_numbers(series, "y")).all():
             raise ValueError("y holds inf: use NaN for a missing value.")
-        likelihood = (
+        likelihood: Any = (
             likelihoods.Gaussian() if self.likelihood is None else deepcopy(self.likelihood)
         )
         real = isinstance(
@@ -217,14 +217,11 @@ class GPRegressor(RegressorMixin, _Estimator):
         )
         if real and constant:  # one row says nothing of the spread, and equal rows say it is tiny
             spread = size * (1 if len(values) == 1 else 1e-6)
-        if (
-            real
-            and likelihood._raw("variance") is not None
-            and (likelihood.variance != 1).any() | (not likelihood._raw("variance").requires_grad)
-        ):
+        raw = likelihood._raw("variance") if real else None
+        if raw is not None and (raw.any() or not raw.requires_grad):  # it was given, in y's units
             likelihood.variance = likelihood.variance.detach().double() / spread**2
         targets = torch.from_numpy((values - centre) / spread)
-        if real and not (likelihood._estimate("variance").numel() > 1):
+        if real and (raw is None or raw.numel() == 1):
             inputs, targets = _without_copies(inputs, targets)
         with seeded(self.random_state):
             kernel = (

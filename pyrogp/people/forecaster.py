@@ -154,6 +154,8 @@ def _split(t: Any, y: Any) -> tuple[pd.Index, pd.Series]:
 class GPForecaster(RegressorMixin, Summarized):
     "Trend and seasons of one series, and its forecast."
 
+    model_: Any
+
     def __init__(
         self,
         seasons: Any = "auto",  # or durations such as ["1D", "7D", "1 year"], or None for none
@@ -280,7 +282,8 @@ class GPForecaster(RegressorMixin, Summarized):
         check_is_fitted(self)
         first, last = self.clock_.times(self.times_[[0, -1]])
         seasons = ", ".join(self.seasons_) or "no season"
-        return f"GPForecaster on {len(self.model_.X):,} values from {first} to {last}: {self.kind_}, with {seasons}.\n{self.report_}"
+        data = f"{len(self.model_.X):,} values from {first} to {last}"
+        return f"GPForecaster on {data}: {self.kind_}, with {seasons}.\n{self.report_}"
 
 # %% ../../nbs/api/people/06_forecaster.ipynb #22422584
 def _components(forecaster: GPForecaster, times: pd.Index) -> pd.DataFrame:

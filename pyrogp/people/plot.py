@@ -137,7 +137,14 @@ def fit(
         if is_binary
         else prediction.interval(level)
     )
-    _band(ax, x, view.targets(prediction.mean), *map(view.targets, ends), label=f"{level:.0%} band")
+    _band(
+        ax,
+        x,
+        view.targets(prediction.mean),
+        view.targets(ends[0]),
+        view.targets(ends[1]),
+        f"{level:.0%} band",
+    )
     if samples:
         ax.plot(
             x,
@@ -160,10 +167,8 @@ def surface(fitted: Any, ax: Axes | None = None, *, show: str = "mean") -> Axes:
         view.model.predict(torch.cartesian_prod(*ticks)),
         [view.inputs(view.X[:, i], i) for i in (0, 1)],
     )
-    mesh, dots = (
-        [view.inputs(ticks[i], i) for i in (0, 1)],
-        {"s": 12 if len(view.X) < 1000 else 1, "edgecolors": "black", "linewidths": 0.3},
-    )
+    mesh = [view.inputs(ticks[i], i) for i in (0, 1)]
+    dots: Any = {"s": 12 if len(view.X) < 1000 else 1, "edgecolors": "black", "linewidths": 0.3}
     if hasattr(prediction, "probs"):
         probs = prediction.probs.numpy(force=True)
         probs = probs if probs.ndim == 2 else np.column_stack([1 - probs, probs])
@@ -189,11 +194,8 @@ def surface(fitted: Any, ax: Axes | None = None, *, show: str = "mean") -> Axes:
         else getattr(fitted, "spread_", 1) * prediction.stddev.numpy(force=True)
     )
     image = ax.pcolormesh(*mesh, values.reshape(80, 80).T, rasterized=True)
-    ax.scatter(
-        *data,
-        **dots,
-        **({"c": view.targets(view.y), "norm": image.norm} if show == "mean" else {"c": "white"}),
-    )
+    dots |= {"c": view.targets(view.y), "norm": image.norm} if show == "mean" else {"c": "white"}
+    ax.scatter(data[0], data[1], **dots)
     ax.figure.colorbar(image, ax=ax).set_label(f"{show} of {view.target}", parse_math=False)
     return ax
 

@@ -33,12 +33,15 @@ CLASSES: dict[str, Any] = {
     for name in module.__all__
 }
 CLASSES |= {cls.__name__: cls for cls in (Column, Clock, FitReport)}
-_PRIORS = "Beta Cauchy Chi2 Delta Dirichlet Exponential Gamma Gumbel HalfCauchy HalfNormal Independent InverseGamma Laplace LKJCholesky LogNormal MultivariateNormal Normal Pareto StudentT Uniform Weibull"
+_PRIORS = """Beta Cauchy Chi2 Delta Dirichlet Exponential Gamma Gumbel HalfCauchy HalfNormal
+    Independent InverseGamma Laplace LKJCholesky LogNormal MultivariateNormal Normal Pareto
+    StudentT Uniform Weibull"""
 CLASSES |= {f"dist.{name}": getattr(dist, name) for name in _PRIORS.split()}
 _BOUNDS = "greater_than greater_than_eq less_than interval half_open_interval independent"
 CLASSES |= {f"constraints.{name}": getattr(constraints, name) for name in _BOUNDS.split()}
 
-_FIXED = "real positive simplex lower_cholesky corr_cholesky positive_definite softplus_positive softplus_lower_cholesky"
+_FIXED = """real positive simplex lower_cholesky corr_cholesky positive_definite
+    softplus_positive softplus_lower_cholesky"""
 CONSTANTS: dict[str, Any] = {name: getattr(constraints, name) for name in _FIXED.split()}
 CONSTANTS |= {
     "exp": torch.exp,

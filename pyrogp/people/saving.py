@@ -32,6 +32,7 @@ from .estimators import GPClassifier, GPRegressor
 from .forecaster import GPForecaster
 from .recipes import OwnCodeError, Reader, Writer
 from ..streaming import checksum
+from ..turns import unseen
 
 # %% ../../nbs/api/people/09_saving.ipynb #5f097cca
 VERSION = 1
@@ -156,7 +157,7 @@ def _restore_all(
                     f"{path}.{name} has shape {tuple(read(recipe).shape)} in the file, and another "
                     "in `into`: build it as the saved one was built."
                 )
-    with poutine.block():
+    with unseen():
         for path, module in present.items():
             _restore(module, states[path], read)
 
@@ -189,7 +190,7 @@ def _finish_guide(
     with (
         torch.inference_mode(False),
         torch.random.fork_rng([]),
-        poutine.block(),
+        unseen(),
         within_plates([]),
         poutine.trace(param_only=True) as tracer,
     ):
@@ -235,8 +236,8 @@ def _digest(content: str, tensors: dict[str, Tensor]) -> str:
 def save(obj: Any, path: str | os.PathLike[str]) -> None:
     "Write a kernel, a likelihood, a model, an estimator or a guide to one file."
     write, content, root = Writer(), dict[str, Any](), obj
-    with torch.no_grad(), torch.random.fork_rng([]), poutine.block():
-        if isinstance(obj, tuple(_ESTIMATORS.values())):
+    with torch.no_grad(), torch.random.fork_rng([]), unseen():
+        if isinstance(obj, GPRegressor | GPClassifier | GPForecaster):
             fitted = {
                 name: write(value)
                 for name, value in vars(obj).items()
@@ -336,10 +337,10 @@ def _load_estimator(content: dict[str, Any], read: Reader, into: Any) -> Any:
 
 
 def load(path: str | os.PathLike[str], into: Any = None) -> Any:
-    "Read what `save` wrote. An object that holds your own code is restored `into` one that you build."
+    "Read what `save` wrote. What holds your own code is restored `into` an object of yours."
     content, read = _open(path)
     try:
-        with torch.inference_mode(False), torch.random.fork_rng([]), poutine.block():
+        with torch.inference_mode(False), torch.random.fork_rng([]), unseen():
             if "estimator" in content:
                 return _load_estimator(content, read, into)
             if into is None:

@@ -59,7 +59,8 @@ _NUMBER = re.compile(
 )
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _DATE = re.compile(
-    rf"\s*(\d{{1,4}}[-/.]\d{{1,2}}[-/.]\d{{1,4}}|\d{{4}}[-/]\d\d?\b|\d\d?/\d{{4}}|\d\d?:\d\d|(\w+,? )?(\d\d?[-/ ])?{_MONTH}[-/ ,]+\d).*",
+    r"\s*(\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}|\d{4}[-/]\d\d?\b|\d\d?/\d{4}|\d\d?:\d\d"
+    rf"|(\w+,? )?(\d\d?[-/ ])?{_MONTH}[-/ ,]+\d).*",
     re.IGNORECASE,
 )
 
@@ -246,4 +247,6 @@ def encode(columns: list[Column], table: dict[Any, pd.Series]) -> np.ndarray:
     "The table as standardized numbers."
     if missing := [column.name for column in columns if column.name not in table]:
         raise ValueError(f"X lacks the columns {missing}, which it had in training.")
-    return np.concatenate([column.encode(table[column.name]) for column in columns], 1)
+    return np.ascontiguousarray(
+        np.concatenate([column.encode(table[column.name]) for column in columns], 1)
+    )

@@ -100,7 +100,7 @@ def _plain_moments(
 
 
 def _to_new_points(rows: Rows, jitter: float, to_loc: Tensor, to_var: Tensor) -> list[Tensor]:
-    "The gradients to t, h, g and the white noise of all the points, of which the new ones are last."
+    "The gradients to t, h, g and the white noise at all points. The new ones come last."
     form, count, before = rows[0], to_loc.shape[-1], rows[2].shape[-1] - to_loc.shape[-1]
     slopes = filtered(*rows, jitter)[0].slopes(count).to(to_loc)
     to_h, to_g = slopes[:2] * to_loc.unsqueeze(-1) + slopes[2:] * to_var.unsqueeze(-1)

@@ -159,7 +159,7 @@ class Filtered:
         return torch.from_numpy(moments).transpose(0, 1).reshape(4, *self.shape)
 
     def slopes(self, count: int) -> Tensor:
-        "For the last `count` points, which are missing: their means' and variances' slopes in h and g."
+        "The slopes in h and g of the means and variances at the last `count` points."
         slopes = np.empty((len(self.values), count, 4, len(self.shared[0])))
         for i, own in enumerate(slopes):
             self._backward(i, _NO_ROWS, _NO_SUMS, slopes=own)
