@@ -227,3 +227,19 @@ def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
     with pytest.raises(ZeroDivisionError):
         gp.save(k.RBF(1, 3.0), path)
     assert gp.load(path).variance == 2 and list(tmp_path.iterdir()) == [path]
+
+
+def test_nothing_is_silently_lost(tmp_path):
+    X, y = sine(5)
+    for saved, into, name in [
+        (k.Polynomial(2, degree=3), k.Polynomial(2), "degree"),
+        (k.RBF(2, active_dims=[0, 1]), k.RBF(2, active_dims=[1, 0]), "active_dims"),
+        (models.GPRegression(X, y, k.RBF(1), None, torch.sin), models.GPRegression(X, y, k.RBF(1)), "mean_function"),
+    ]:
+        with pytest.raises(ValueError, match=f"differs .* in {name}"):
+            again(saved, tmp_path, into)
+    for labels in (pd.cut(FRAME["x"], 2), pd.Series([(1, 2), (3, 4)] * 12)):
+        classifier = gp.GPClassifier().fit(FRAME, labels)
+        assert list(again(classifier, tmp_path).predict(FRAME)) == list(classifier.predict(FRAME))
+    with pytest.raises(ValueError, match="No file can hold the bytes"):
+        gp.save(gp.GPClassifier().fit(FRAME, pd.Series([b"a", b"b"] * 12)), tmp_path / "file")

@@ -49,7 +49,21 @@ def read_times(t: Any) -> pd.Index:
         return as_dates(series).rename(series.name)
     if not np.isfinite(values := as_numbers(series, name)).all():
         raise ValueError(f"{name} holds inf: drop such rows.")
+    steps = np.diff(np.unique(values))
+    if (
+        len(steps) > 3
+        and steps.min() == 1
+        and all(_PACKED.fullmatch(f"{value:.10g}") for value in values)
+        and (values.min() > 10**7 or 89 in steps)
+    ):
+        raise ValueError(
+            f"{name} holds dates as numbers, such as {values[0]:.0f}: convert it with "
+            'pd.to_datetime and format="%Y%m%d" or "%Y%m".'
+        )
     return pd.Index(values, name=series.name)
+
+
+_PACKED = re.compile(r"(19|20)\d\d(0[1-9]|1[012])(0[1-9]|[12]\d|3[01])?")
 
 # %% ../../nbs/api/people/04_clock.ipynb #427697a1
 CALENDAR = {"day": 1.0, "week": 7.0, "year": 365.2425}
@@ -84,7 +98,7 @@ class Clock:
         if isinstance(times, pd.DatetimeIndex) != self.dated:
             raise ValueError(
                 f"The forecaster was fitted on {'dates' if self.dated else 'plain numbers'}: pass "
-                "t as the same."
+                "t as the same, such as a series' index."
             )
         if not self.dated:
             return np.column_stack([times.to_numpy() - self.origin] * 2)
@@ -124,10 +138,17 @@ class Clock:
             raise ValueError(
                 f"The times are plain numbers, so a duration must be one too, and not {duration!r}."
             )
-        named = re.fullmatch(r"([\d.]*)\s*(day|week|month|quarter|year|Y)s?", str(duration).strip())
-        if named:
-            return float(named[1] or 1) * _UNITS[named[2].replace("Y", "year")]
-        return pd.Timedelta(duration) / pd.Timedelta(days=1)
+        if named := re.fullmatch(
+            r"([\d.]*)\s*(day|week|month|quarter|year|y)s?", str(duration).strip().lower()
+        ):
+            return float(named[1] or 1) * _UNITS["year" if named[2] == "y" else named[2]]
+        try:
+            return pd.Timedelta(duration) / pd.Timedelta(days=1)
+        except ValueError:
+            raise ValueError(
+                f'Cannot read {duration!r} as a duration: pass one such as "3 months", "36h" or a '
+                "timedelta."
+            ) from None
 
 # %% ../../nbs/api/people/04_clock.ipynb #0dbf1692
 def usual_gap(elapsed: np.ndarray) -> float:
@@ -138,13 +159,20 @@ def usual_gap(elapsed: np.ndarray) -> float:
 
 def _step(past: pd.DatetimeIndex, gap: float) -> Any:
     months, local = round(gap / _UNITS["month"]), past.tz_localize(None)
+    if len(past) > 7 and (
+        known := pd.infer_freq(past) or ("SMS" if set(past.day) == {1, 15} else None)
+    ):
+        return pd.tseries.frequencies.to_offset(known)
+    day = int(past.day.max())
     if (
         months
         and abs(gap / months / _UNITS["month"] - 1) < 0.1
-        and (past.is_month_end.all() or past.day.nunique() == 1)
+        and (past.is_month_end | (past.day == day)).all()
     ):
         return (
-            pd.offsets.MonthEnd(months) if past.is_month_end.all() else pd.DateOffset(months=months)
+            pd.offsets.MonthEnd(months)
+            if past.is_month_end.all()
+            else pd.DateOffset(months=months, day=day)
         )
     if gap > 0.9 and (local - local.normalize()).nunique() == 1:
         works = round(gap) == 1 and len(past) > 10 and (past.day_of_week < 5).all()
@@ -167,7 +195,20 @@ def future_times(clock: Clock, elapsed: np.ndarray, horizon: Any) -> pd.Index:
         return clock.times(elapsed.max() + gap * np.arange(1, count + 1))
     past = clock.times(np.unique(elapsed)[-1000:])
     step = _step(past.round("ms") if gap > 1e-5 else past, gap)
-    future = pd.date_range(past[-1], periods=count + 1, freq=step, name=clock.name)[1:]
+    by_calendar = gap > 0.9 and not isinstance(
+        step, pd.Timedelta | pd.offsets.Hour | pd.offsets.Minute
+    )
+    future = pd.date_range(
+        past[-1].tz_localize(None) if by_calendar else past[-1],
+        periods=count + 1,
+        freq=step,
+        name=clock.name,
+    )[1:]
+    future = (
+        future.tz_localize(clock.zone, np.ones(count, bool), "shift_forward")
+        if by_calendar
+        else future
+    )
     return (
         future
         if in_steps or not isinstance(step, pd.offsets.BusinessDay)

@@ -13,6 +13,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 import torch
+from scipy.ndimage import median_filter
 from scipy.special import expit
 from sklearn.base import RegressorMixin
 from sklearn.utils.validation import check_is_fitted
@@ -23,16 +24,24 @@ from ..fitting import FitReport, fit
 from ..kernels.kernel import terms
 from ..models import StateSpaceGP
 from .clock import CALENDAR, Clock, future_times, read_times, usual_gap
-from .estimators import Summarized, read_targets, refuse_reordered, seeded
+from pyrogp.people.estimators import (
+    SkipsGaps,
+    Summarized,
+    read_targets,
+    real_targets,
+    refuse_reordered,
+    seeded,
+)
 from .seasons import find_seasons
-from .tables import as_numbers, columns_of, kind_of
+from .tables import columns_of, kind_of
 
 # %% ../../nbs/api/people/06_forecaster.ipynb #4a60b956
 def _kernel(
     periods: dict[float, bool], span: float, gap: float, spread: float, scale: float
 ) -> Any:
     "`periods` says for each whether it is known. `scale` sets the swings' first lengthscales."
-    kernel = kernels.Constant(1, 10 * spread, [0]).fix() + kernels.Matern32(1, spread, span, [0])
+    kernel = kernels.Constant(1, 10 * spread, [0]).fix() + kernels.Linear(1, spread / span**2, [0])
+    kernel += kernels.Matern32(1, 0.3 * spread, span / 2, [0])
     kernel += kernels.Exponential(1, 0.1 * spread, 10 * scale, [0]) + kernels.Matern32(
         1, 0.1 * spread, scale, [0]
     )
@@ -81,6 +90,18 @@ def _linked(y: np.ndarray, kind: str) -> np.ndarray:
         else y
     )
 
+# %% ../../nbs/api/people/06_forecaster.ipynb #181745f3
+def _spikes(y: np.ndarray) -> np.ndarray:
+    "Which values are rare and gross spikes, in themselves or in their logarithm."
+    found, few = np.zeros(len(y), bool), max(1, len(y) // 200)
+    if len(y) < 20 or "additive" not in _kinds(y):
+        return found
+    for values in [y, *[np.log(y.clip(min=1e-6 * np.abs(y).max()))] * bool((y <= 0).sum() <= few)]:
+        apart = np.abs(values - median_filter(values, 5, mode="mirror"))
+        found |= apart > 6 * (np.quantile(np.abs(np.diff(values)), 0.9) or np.inf)
+    found[-2:] = False  # which may be the start of a new level
+    return found & (found.sum() <= few)
+
 # %% ../../nbs/api/people/06_forecaster.ipynb #bb529360
 class _Candidate:
     "A model of one kind, fitted on the latest points."
@@ -102,6 +123,7 @@ class _Candidate:
             float(np.ptp(X[:, 0])) or gap,
             1.0 if self.real else 1 + float(rough.mean()) ** 2,
         )
+        height *= 1 if self.informative else 30  # a few points do not show how far it can go
         fits = []
         for scale in (
             (2.5 * gap, math.sqrt(2.5 * gap * span) / 2) if self.informative else (2.5 * gap,)
@@ -151,7 +173,7 @@ def _split(t: Any, y: Any) -> tuple[pd.Index, pd.Series]:
     return times, read_targets(y, len(times))
 
 # %% ../../nbs/api/people/06_forecaster.ipynb #ff2165cd
-class GPForecaster(RegressorMixin, Summarized):
+class GPForecaster(SkipsGaps, RegressorMixin, Summarized):
     "Trend and seasons of one series, and its forecast."
 
     model_: Any
@@ -166,9 +188,7 @@ class GPForecaster(RegressorMixin, Summarized):
     def fit(self, t: Any, y: Any = None) -> Self:
         "Fit times and values, or one dated series. They may have gaps, and be in any order."
         times, series = _split(t, y)
-        if np.isinf(values := as_numbers(series, "y")).any():
-            raise ValueError("y holds inf: use NaN for a missing value.")
-        clock = Clock.of(times)
+        values, clock = real_targets(series), Clock.of(times)
         X = clock.numbers(times)
         rows = (
             pd.DataFrame(np.column_stack([X, values]))
@@ -177,12 +197,22 @@ class GPForecaster(RegressorMixin, Summarized):
             .sort_values([0, 2])
             .to_numpy()
         )
-        seen, values = rows[:, :2].copy(), rows[:, 2].copy()
+        spikes = _spikes(rows[:, 2])
+        seen, values = rows[~spikes, :2], rows[~spikes, 2]
         periods, kinds = self._periods(clock, seen[:, 1], values), _kinds(values)
         with seeded(0):
             best = min(
                 (_Candidate(seen, values, kind, periods) for kind in kinds), key=lambda c: c.loss
             )
+            for period in list(periods) if self._finds_seasons and len(values) <= 1500 else []:
+                simpler = _Candidate(
+                    seen,
+                    values,
+                    best.kind,
+                    fewer := {p: known for p, known in periods.items() if p != period},
+                )
+                if simpler.loss - best.loss < (2 if periods[period] else 2 + math.log(len(values))):
+                    best, periods = simpler, fewer
             self.report_ = best.finish()
         self.model_, self.kind_, self.centre_, self.spread_ = (
             best.model,
@@ -191,12 +221,27 @@ class GPForecaster(RegressorMixin, Summarized):
             best.spread,
         )
         self.clock_, self.times_, self.target_name_ = clock, np.unique(X[:, 0]), series.name
+        self.outliers_ = list(clock.times(rows[spikes, 0]))
+        self.floor_ = 0.0 if values.min() == 0 and (values == 0).sum() > 1 else -math.inf
         return self
 
+    @property
+    def _finds_seasons(self) -> bool:
+        return isinstance(self.seasons, str) and self.seasons == "auto"
+
     def _periods(self, clock: Clock, t: np.ndarray, y: np.ndarray) -> dict[float, bool]:
-        if isinstance(self.seasons, str) and self.seasons == "auto":
+        if self._finds_seasons:
             calendar = list(CALENDAR.values()) if clock.dated else []
-            return {period: period in calendar for period in find_seasons(t, y, calendar)}
+            # A short series has too little spectrum, so the likelihood alone judges these.
+            short = [
+                period
+                for period in calendar
+                if len(t) < 100 and 2.5 * usual_gap(t) < period < np.ptp(t) / 1.5
+            ]
+            return {
+                period: period in calendar
+                for period in sorted({*find_seasons(t, y, calendar), *short})
+            }
         given = (
             []
             if self.seasons is None
@@ -219,8 +264,11 @@ class GPForecaster(RegressorMixin, Summarized):
         plain = self.centre_ + self.spread_ * values.numpy()
         return np.exp(plain) if self.kind_ == "multiplicative" else plain
 
+    def _bounded(self, values: Tensor) -> np.ndarray:
+        return self._in_units(values).clip(min=self.floor_)
+
     def _moments(self, prediction: Any) -> tuple[np.ndarray, np.ndarray]:
-        mean, std = self._in_units(prediction.mean), self.spread_ * prediction.stddev.numpy()
+        mean, std = self._bounded(prediction.mean), self.spread_ * prediction.stddev.numpy()
         if self.kind_ != "multiplicative":
             return mean, std
         return (mean := mean * np.exp(std**2 / 2)), mean * np.sqrt(np.expm1(std**2))
@@ -237,18 +285,18 @@ class GPForecaster(RegressorMixin, Summarized):
     def predict_interval(self, t: Any, level: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
         "The low and high ends of the central interval for an observation."
         low, high = self._prediction(t).interval(level)
-        return self._in_units(low), self._in_units(high)
+        return self._bounded(low), self._bounded(high)
 
     def sample_y(self, t: Any, n_samples: int = 1, random_state: Any = None) -> np.ndarray:
         "Joint samples of observations, with a column for each sample."
         with seeded(self.random_state if random_state is None else random_state):
-            return self._in_units(self._prediction(t).sample((n_samples,)).T)
+            return self._bounded(self._prediction(t).sample((n_samples,)).T)
 
     def forecast(self, horizon: Any, level: float = 0.95) -> pd.DataFrame:
         "The `mean`, `std`, `lower` and `upper` for so many steps after the series, or a duration."
         check_is_fitted(self)
         prediction = self._prediction(times := future_times(self.clock_, self.times_, horizon))
-        columns = *self._moments(prediction), *map(self._in_units, prediction.interval(level))
+        columns = *self._moments(prediction), *map(self._bounded, prediction.interval(level))
         return pd.DataFrame(
             dict(zip(("mean", "std", "lower", "upper"), columns, strict=True)), times
         )
@@ -283,6 +331,7 @@ class GPForecaster(RegressorMixin, Summarized):
         first, last = self.clock_.times(self.times_[[0, -1]])
         seasons = ", ".join(self.seasons_) or "no season"
         data = f"{len(self.model_.X):,} values from {first} to {last}"
+        data += f", less {len(self.outliers_)} outliers" * bool(self.outliers_)
         return f"GPForecaster on {data}: {self.kind_}, with {seasons}.\n{self.report_}"
 
 # %% ../../nbs/api/people/06_forecaster.ipynb #22422584
@@ -290,10 +339,10 @@ def _components(forecaster: GPForecaster, times: pd.Index) -> pd.DataFrame:
     X, model = forecaster._inputs(times), forecaster.model_
     means = [part(X).mean for part in model.posterior().parts().values()]
     longest = max(forecaster.seasons_.values(), default=0)
-    lasting = [True, True, *(term.lengthscale >= longest for term in terms(model.kernel)[2:4])]
+    lasting = [True, True, *(term.lengthscale >= longest for term in terms(model.kernel)[2:5])]
     groups = {"trend": [mean for mean, lasts in zip(means, lasting, strict=False) if lasts]}
     groups |= {
-        name: [mean] for name, mean in reversed([*zip(forecaster.seasons_, means[4:], strict=True)])
+        name: [mean] for name, mean in reversed([*zip(forecaster.seasons_, means[5:], strict=True)])
     }
     groups |= (
         {}

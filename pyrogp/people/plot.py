@@ -68,8 +68,8 @@ class _View:
             (1 if self.is_series else self.X.shape[1]) != width or self.y.dim() > 1
         ):
             raise ValueError(
-                f"This picture needs {width} input column(s) and one output, but X has shape "
-                f"{tuple(self.model.X.shape)} and y has {tuple(self.y.shape)}."
+                f"This picture needs one output and {width} input column(s), where each category "
+                "of a column counts as one."
             )
 
     def name(self, i: int) -> Any:
@@ -272,6 +272,8 @@ def states(
 
 def losses(history: Any, ax: Axes | None = None, *, label: str | None = None) -> Axes:
     "The loss at each step, from `train`'s list, `fit`'s report or an estimator."
+    if hasattr(history, "get_params") and not hasattr(getattr(history, "report_", None), "losses"):
+        raise ValueError("The estimator has no losses: fit it first.")
     ax = _axes(ax, "step", "loss", (6, 2.5))
     ax.plot(getattr(getattr(history, "report_", history), "losses", history), label=label)
     for text in ax.legend().get_texts() if label else []:

@@ -30,7 +30,7 @@ from ..easyguide.prototype import within_plates
 from ..module import Module
 from .estimators import GPClassifier, GPRegressor
 from .forecaster import GPForecaster
-from .recipes import OwnCodeError, Reader, Writer
+from .recipes import OwnCodeError, Reader, Writer, check_alike
 from ..streaming import checksum
 from ..turns import unseen
 
@@ -266,6 +266,7 @@ def save(obj: Any, path: str | os.PathLike[str]) -> None:
         "checksum": _digest(text, write.tensors),
         "content": text,
     }
+    target.parent.stat()
     with tempfile.TemporaryDirectory(dir=target.parent) as folder:
         with open(draft := Path(folder) / "draft", "wb") as file:
             file.write(safetensors.torch.save(write.tensors, metadata))
@@ -285,7 +286,7 @@ def _states(root: Any, write: Writer) -> dict[str, Any]:
 
 # %% ../../nbs/api/people/09_saving.ipynb #6de0219c
 def _open(path: str | os.PathLike[str]) -> tuple[dict[str, Any], Reader]:
-    Path(path).stat()
+    Path(path).open("rb").close()  # for the usual error, if it is not a file to read
     try:
         with safetensors.safe_open(path, "pt") as file:
             metadata, names = file.metadata() or {}, file.keys()
@@ -350,6 +351,8 @@ def load(path: str | os.PathLike[str], into: Any = None) -> Any:
                     f"The file holds a {content['states']['']['type']}, but `into` is a "
                     f"{type(into).__name__}."
                 )
+            if type(into).__name__ == content["states"][""]["type"]:
+                check_alike(content["recipe"], Writer()(into))
             stored = read(content["store"])
             _restore_all(into, content["states"], read, partly=isinstance(into, EasyGuide))
     except (KeyError, TypeError, AttributeError) as error:

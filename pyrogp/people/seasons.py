@@ -35,7 +35,7 @@ def _spectrum(
 
 # %% ../../nbs/api/people/05_seasons.ipynb #6c454b98
 def find_seasons(t: np.ndarray, y: np.ndarray, calendar: Iterable[float] = ()) -> list[float]:
-    "Up to three periods, each of which the times cover at least twice."
+    "Up to three periods. The times must cover a calendar's twice, and any other four times."
     span, found = np.ptp(t), list[float]()
     highest = min(round(span / usual_gap(t) / 2), 2**16)
     if len(np.unique(t)) < 12 or highest < 4:
@@ -53,7 +53,7 @@ def find_seasons(t: np.ndarray, y: np.ndarray, calendar: Iterable[float] = ()) -
             for period in found
             for k in range(1, 2 + int(highest * period / span))
         ]
-        new = cycles >= 2.5
+        new = cycles >= 4
         for multiple in multiples:  # a drifting season is a broad peak, and its sides are not new
             low, high = np.searchsorted(
                 cycles, [multiple - (width := max(2, 0.3 * span / max(found))), multiple + width]

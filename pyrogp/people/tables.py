@@ -57,9 +57,10 @@ def columns_of(table: Any) -> dict[Any, pd.Series] | None:
 _NUMBER = re.compile(
     r"[\s(]*[-+−]?[$€£¥]?\s*[-+]?(\d[\d,.' \u00a0\u202f]*|[.,]\d+)([eE][-+]?\d+)?\s*[%$€£)]?\s*"
 )
+_MEASURE = re.compile(r"\s*([A-Z]{3} |[^\w\s])?-?\d[\d,.]*\s?[a-zA-Zµ°/²³]{0,4}\s*")  # as in 72 kg
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _DATE = re.compile(
-    r"\s*(\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}|\d{4}[-/]\d\d?\b|\d\d?/\d{4}|\d\d?:\d\d"
+    r"\s*(\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}|\d{4}[-/]\d\d?\b|\d\d?/\d{4}|\d\d?:\d\d|\d{4}\W?Q\d"
     rf"|(\w+,? )?(\d\d?[-/ ])?{_MONTH}[-/ ,]+\d).*",
     re.IGNORECASE,
 )
@@ -70,6 +71,7 @@ def refuse_disguises(series: pd.Series, name: str) -> None:
     distinct = [str(value) for value in series.dropna().unique()[:1000]]
     for pattern, kind, cure in (
         (_DATE, "dates", "pd.to_datetime, giving its format"),
+        (_MEASURE if len(distinct) > 7 else _NUMBER, "numbers", "pd.to_numeric"),
         (_NUMBER, "numbers", "pd.to_numeric"),
     ):
         found = [text for text in distinct if pattern.fullmatch(text)]
@@ -91,7 +93,7 @@ def kind_of(series: pd.Series) -> str:
         )
     if inferred in ("timedelta64", "timedelta", "time"):
         return "duration"
-    is_text = inferred == "string" or (
+    is_text = inferred in ("string", "bytes") or (
         inferred.startswith("mixed") and any(isinstance(value, str) for value in series)
     )
     return "text" if is_text else "number"
@@ -130,14 +132,17 @@ def as_numbers(series: pd.Series, name: str) -> np.ndarray:
         )
     if series.dtype.kind == "c":
         raise ValueError(f"Complex data not supported: {name} must hold real numbers.")
-    return np.array(
-        (
-            series.where(series.notna(), np.nan)
-            if series.dtype == object
-            else series.to_numpy(float, na_value=np.nan)
-        ),
-        float,
-    )
+    try:
+        return np.array(
+            (
+                series.where(series.notna(), np.nan)
+                if series.dtype == object
+                else series.to_numpy(float, na_value=np.nan)
+            ),
+            float,
+        )
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{name} does not hold one number in each row: {error}") from None
 
 # %% ../../nbs/api/people/01_tables.ipynb #43f33689
 @dataclass
@@ -173,11 +178,12 @@ class Column:
 
     def _texts(self, series: pd.Series) -> pd.Series:
         values = self._present(series).astype(object)
-        return values.map(
+        texts = values.map(
             lambda value: str(
                 int(value) if isinstance(value, float) and value.is_integer() else value
-            )
+            ).strip()
         )
+        return self._present(texts.mask(texts == ""))
 
     def learn(self, series: pd.Series) -> "Column":
         if self.kind not in ("text", "category"):
@@ -214,8 +220,8 @@ class Column:
         codes = pd.Index(self.categories).get_indexer(texts := self._texts(series))
         if (codes < 0).any():
             raise ValueError(
-                f"{self.label} has the value {texts[codes.argmin()]!r}, which training did not: "
-                f"drop such rows, or map it to one of {self.categories[:10]}."
+                f"{self.label} has the value {texts.iloc[codes.argmin()]!r}, which training did "
+                f"not: drop such rows, or map it to one of {self.categories[:10]}."
             )
         return (
             2.0 * codes[:, None]
