@@ -34,7 +34,7 @@ WAYS = ("train", "SVI.step", "NUTS gradient", "model(Xnew)", "predict", "sample"
 
 
 def own_matrix(X: Tensor, Z: Tensor, variance: Tensor, lengthscale: Tensor) -> Tensor:
-    return variance / (1 + ((X[:, None] - Z) / lengthscale).square().sum(-1))
+    return variance / (1 + ((X.unsqueeze(-2) - Z.unsqueeze(-3)) / lengthscale).square().sum(-1))
 
 
 def kernel_of(gp: ModuleType, kind: str) -> Any:
@@ -56,7 +56,7 @@ def gpytorch_kernel(kind: str) -> Any:
 
         def forward(self, X: Tensor, Z: Tensor, diag: bool = False, **_: Any) -> Tensor:
             return (
-                X.new_ones(len(X)) if diag else own_matrix(X, Z, X.new_ones(()), self.lengthscale)
+                X.new_ones(X.shape[:-1]) if diag else own_matrix(X, Z, X.new_ones(()), self.lengthscale.squeeze())
             )
 
     k = gpytorch.kernels
@@ -146,7 +146,7 @@ def in_gpytorch(name: str, way: str, kind: str, size: int, inducing: int) -> Job
             return (
                 belief.sample(torch.Size([20]))
                 if way == "sample"
-                else model.likelihood(belief).mean + belief.variance
+                else belief.mean + belief.variance
             )
 
     model.eval()

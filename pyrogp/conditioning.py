@@ -215,6 +215,7 @@ def extend(
     jitter: float,
     values: Tensor | None = None,  # (*outputs, *batch, M); if None they are drawn
     noise: Tensor | None = None,  # the variances of the noise in `values`
+    grow: bool = True,  # False to want only the values
 ) -> tuple[Conditional, Tensor]:
     "The belief after also seeing `values` at `Xnew`, in O(N²) time per point, and those values."
     A, prior = belief.project(Xnew), dense(gram_of(belief.kernel, Xnew))
@@ -231,6 +232,8 @@ def extend(
         values = from_columns(mean + R @ innovation, (*belief.shape, R.shape[-1]))
     else:
         innovation = solve_lower(R, to_columns(values, R.dim() - 2) - mean)
+    if not grow:
+        return belief, values
     L = torch.cat([pad(belief.L, (0, R.shape[-1])), torch.cat([A.mT, R], -1)], -2)
     X = torch.cat([belief.X, Xnew], batch_dims(belief.kernel, Xnew))
     mask = None if belief.mask is None else pad(belief.mask, (0, 0, 0, R.shape[-1]), value=1)

@@ -245,7 +245,13 @@ def dense(
     if is_transformed():
         return gram.formula(*gram.tensors)[0]
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in gram.tensors):
-        return _Dense.apply(gram, *gram.tensors)
+        return (
+            _given(*gram.tensors)[0]
+            if gram.formula is _given
+            else _Dense.apply(gram, *gram.tensors)
+        )
+    if gram.formula is _given:
+        return _given(gram.tensors[0].detach())[0]
     with torch.no_grad():
         return gram.fill(lower=lower)
 

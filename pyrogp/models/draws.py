@@ -11,7 +11,7 @@ from copy import deepcopy
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..checks import as_tensor, check_finite
 from ..module import describe
@@ -19,15 +19,55 @@ from ..parameterized import Parameterized, below
 from ..streaming import is_large
 from ..turns import unseen
 
+# %% ../../nbs/api/models/02_draws.ipynb #45960757
+def _copy(module: Any, memo: dict[int, Any]) -> Any:
+    "`deepcopy`, ten times as fast on this package's modules, whose many tables are mostly empty."
+    if (
+        id(module) in memo
+        or not isinstance(module, Parameterized)
+        or hasattr(type(module), "__deepcopy__")
+    ):
+        return deepcopy(module, memo)
+    twin = memo[id(module)] = object.__new__(type(module))
+    state = vars(twin)
+    for key, value in vars(module).items():
+        if value is None or type(value) in (bool, int, float, str):
+            state[key] = value
+        elif key == "_modules":
+            state[key] = {name: _copy(child, memo) for name, child in value.items()}
+        elif key in ("_parameters", "_buffers"):
+            state[key] = {name: memo.get(id(tensor)) for name, tensor in value.items()}
+        elif key in ("_pyro_params", "active_dims") or (
+            isinstance(value, dict | set) and not value
+        ):
+            state[key] = value.copy()
+        else:
+            state[key] = deepcopy(value, memo)
+    return twin
+
 # %% ../../nbs/api/models/02_draws.ipynb #2ee94d63
 @torch.no_grad()
 def frozen_copy(module: Parameterized, values: dict[str, Tensor], share_large: bool = False) -> Any:
     "A deep copy with no priors and no gradients. It takes out of `values` each one that it uses."
     # Data may be the result of a computation, which deepcopy would refuse.
-    twin = deepcopy(
-        module,
-        {id(t): t.detach() if share_large and is_large(t) else t.clone() for t in module.buffers()},
-    )
+    parts, memo = list(module.modules()), dict[int, Any]()
+    for part in parts:
+        memo |= {
+            id(t): t.detach() if share_large and is_large(t) else t.clone()
+            for t in part._buffers.values()
+            if t is not None
+        }
+        memo |= {
+            id(p): nn.Parameter(p.clone(), False)
+            for p in part._parameters.values()
+            if p is not None
+        }
+    memo[id(module._pyro_context)] = type(module._pyro_context)()
+    twin = _copy(module, memo)
+    for part in twin.modules():
+        vars(part)["training"] = False
+    if not any(getattr(part, "_pyro_samples", None) for part in parts):
+        return twin
     with unseen():
         for owner in below(twin):
             for name in list(owner._pyro_samples):
@@ -46,7 +86,7 @@ def frozen_copy(module: Parameterized, values: dict[str, Tensor], share_large: b
                     )
                 delattr(owner, name)
                 owner.register_buffer(name, value.to(own).reshape(own.shape).clone())
-    return twin.requires_grad_(False).eval()
+    return twin
 
 # %% ../../nbs/api/models/02_draws.ipynb #454e25fd
 def split_draws(draws: Mapping[str, Any]) -> list[dict[str, Tensor]]:

@@ -278,13 +278,28 @@ class GPModel(_Trainable):
 
     _jitters = True  # whether the prior always gets jitter, or only rounding
 
+    def _recall(
+        self, compute: Callable[[], Conditional], sources: Callable[[], list[Any]]
+    ) -> Conditional:
+        "The belief from the memo. While it needs gradients, the sources are not worth computing."
+        if torch.is_grad_enabled() and any(
+            p is not None and p.requires_grad for p in self._parameters.values()
+        ):
+            return compute()
+        return self._memory.recall(compute, self.kernel, sources())
+
     def _check_scale(self) -> None:
         "Refuse a kernel that has grown so far from its origin that the data are lost beside it."
-        parts = self.kernel.modules() if isinstance(self.kernel, nn.Module) else ()
         if (
             self.y is None
             or is_transformed()
-            or not any(isinstance(part, DotProduct | Brownian) for part in parts)
+            or not self.X.numel()
+            or not isinstance(self.kernel, nn.Module)
+        ):
+            return
+        if (
+            not any(isinstance(part, DotProduct | Brownian) for part in self.kernel.modules())
+            or self.X[0].abs().max() < 100
         ):
             return
         with torch.no_grad(), torch.random.fork_rng([]), unseen():
@@ -320,7 +335,7 @@ class GPModel(_Trainable):
         unknown = [name for name in values if name.rpartition(".")[2] not in ("y", "trace_term")]
         used, priors = (
             len(names) - len(values),
-            sum(len(part._pyro_samples) for part in below(self)),
+            names and sum(len(part._pyro_samples) for part in below(self)),
         )
         if names and (not used or (unknown and used < priors)):
             raise ValueError(
@@ -349,6 +364,8 @@ class GPModel(_Trainable):
         "A frozen posterior: at the estimated hyperparameters, or mixed over `draws` of them."
         first, *others = [{}] if draws is None else split_draws(draws)
         snapshot = self._snapshot(first)
+        if not others:
+            return Posterior([snapshot])
         job, factor = (
             f"A mixture of {len(others) + 1:,} draws",
             getattr(snapshot.belief, "L", self.X),

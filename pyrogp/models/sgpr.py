@@ -194,9 +194,20 @@ class SparseGPRegression(_Pooling):
         chunks, lean = self._chunks()
         if self._pooled or ranks() > 1 or not (lean or len(chunks) == 1):
             return compute()
-        sources = [gram_of(self.kernel, Xu), gram_of(self.kernel, self.X, Xu), Xu, residual, noise]
-        sources += [variances_of(self.kernel, self.X)] if self.approx == "FITC" else []
-        return self._memory.recall(compute, self.kernel, [self.approx, self.jitter, *sources])
+
+        def sources() -> list[Any]:
+            grams = [gram_of(self.kernel, Xu), gram_of(self.kernel, self.X, Xu)]
+            return [
+                self.approx,
+                self.jitter,
+                Xu,
+                residual,
+                noise,
+                *grams,
+                self.approx == "FITC" and variances_of(self.kernel, self.X),
+            ]
+
+        return self._recall(compute, sources)
 
     def _observation(self) -> dict[str, Any]:
         return {**super()._observation(), "inflate": self.approx == "FITC"}

@@ -118,14 +118,16 @@ class _Belief(GPModel):
             v, S = self._whitened(L, *q)
             return Conditional(support, self.kernel, L, v, self.latent_shape, S)
 
-        sources = [
-            self.whiten,
-            self.jitter,
-            gram_of(self.kernel, support),
-            support,
-            *self._q_parameters(),
-        ]
-        return self._memory.recall(compute, self.kernel, sources) if drawn is None else compute()
+        def sources() -> list[Any]:
+            return [
+                self.whiten,
+                self.jitter,
+                gram_of(self.kernel, support),
+                support,
+                *self._q_parameters(),
+            ]
+
+        return self._recall(compute, sources) if drawn is None else compute()
 
     def _observation(self) -> dict[str, Any]:
         return {"likelihood": self.likelihood or known_noise(self.X.new_zeros(()))}

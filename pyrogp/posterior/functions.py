@@ -31,8 +31,10 @@ def _with_known_values(belief: Conditional, count: int) -> Conditional:
     return replace(belief, v=to_columns(v, batch), shape=v.shape[:-1], S=None, panels=None)
 
 # %% ../../nbs/api/posterior/02_functions.ipynb #75bf1b7d
-def exact_functions(belief: Conditional, count: int) -> Callable[[Tensor], Tensor]:
-    "`count` sampled functions that remember each value that they have given."
+def exact_functions(
+    belief: Conditional, count: int, once: bool = False
+) -> Callable[[Tensor], Tensor]:
+    "`count` sampled functions that remember each value that they give, unless called `once`."
     known = _with_known_values(belief, count)
     jitter = 1e-10 if belief.L.dtype == torch.float64 else 1e-6
 
@@ -41,7 +43,7 @@ def exact_functions(belief: Conditional, count: int) -> Callable[[Tensor], Tenso
         size = known.L.shape[-1] + X.shape[batch_dims(known.kernel, X)]
         job = f"An exact sample that involves {size:,} points"
         check_memory(4 * known.L.shape[:-2].numel() * size**2, X, job, "ask for fewer points")
-        grown, values = extend(known, X, jitter)
+        grown, values = extend(known, X, jitter, grow=not once)
         known = replace(grown, X=grown.X.detach(), L=grown.L.detach())
         return values
 

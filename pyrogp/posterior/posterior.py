@@ -8,7 +8,7 @@ __all__ = ['Snapshot', 'known_noise', 'Posterior']
 # %% ../../nbs/api/posterior/04_posterior.ipynb #a36761f7
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -49,11 +49,13 @@ class Snapshot:
             return values
         return values + self.add_mean(values.new_zeros(*self.belief.shape, values.shape[-1]), X)
 
-    def functions(self, count: int, exact: bool) -> Callable[[Tensor], Tensor]:
+    def functions(self, count: int, exact: bool, once: bool = False) -> Callable[[Tensor], Tensor]:
         if not isinstance(self.belief, Conditional):
             sampled = self.belief.functions(count)
+        elif exact or self.is_part:
+            sampled = exact_functions(self.belief, count, once)
         else:
-            sampled = (exact_functions if exact or self.is_part else functions)(self.belief, count)
+            sampled = functions(self.belief, count)
         return lambda X: self.with_mean(sampled(X.to(self.belief.X)).to(X), X)
 
     def component(self, X: Tensor, observer: Callable[[Tensor], Likelihood]) -> Component:
@@ -61,7 +63,10 @@ class Snapshot:
         loc, var = self.belief(X)
         few = loc.shape[-1] <= 4096  # enough for an exact joint sample
         return Component(
-            self.with_mean(loc, X), var, observer(loc), lambda n: self.functions(n, few)(held.get())
+            self.with_mean(loc, X),
+            var,
+            observer(loc),
+            lambda n: self.functions(n, few, once=True)(held.get()),
         )
 
     def new_noise(self, given: Any, like: Tensor) -> Tensor:
@@ -82,7 +87,9 @@ class Snapshot:
 # %% ../../nbs/api/posterior/04_posterior.ipynb #4eef1c8e
 def known_noise(variance: Tensor) -> Gaussian:
     "A Gaussian likelihood with nothing to learn."
-    return Gaussian(variance.detach()).requires_grad_(False)
+    Likelihood.__init__(likelihood := Gaussian.__new__(Gaussian))  # with no parameter to set up
+    likelihood._buffers["variance"] = variance.detach().clone()
+    return likelihood
 
 # %% ../../nbs/api/posterior/04_posterior.ipynb #5c642c0d
 def _parts(whole: Snapshot) -> dict[str, Snapshot]:
@@ -185,8 +192,11 @@ class Posterior:
     def __call__(self, Xnew: Any) -> Prediction:
         "The function itself at `Xnew`, with no noise."
         X = self.snapshots[0].as_new_inputs(Xnew)
-        noiseless = known_noise(X.new_zeros(()))
-        return Prediction([each.component(X, lambda _: noiseless) for each in self.snapshots])
+        return Prediction([each.component(X, lambda _: self._noiseless) for each in self.snapshots])
+
+    @cached_property
+    def _noiseless(self) -> Gaussian:
+        return known_noise(self.snapshots[0].X.new_zeros(()))
 
     def predict(self, Xnew: Any, noise: Any = None) -> Prediction:
         "New observations at `Xnew`. `noise` gives their variances, if not the model's own."

@@ -49,7 +49,7 @@ def _pointwise(component: Component, method: str, y: Tensor | None = None) -> Te
         )
 
     count = loc.shape[-1]
-    if isinstance(likelihood, Gaussian):
+    if isinstance(likelihood, Gaussian) or (loc.numel() <= 512 and y is None):
         return at(slice(0, count))
     width = 256 * max(loc.shape[:-1].numel(), 1 if y is None else y.shape[:-1].numel())
     blocks = row_blocks(count, width, device=loc.device)
@@ -175,7 +175,11 @@ class Prediction(_Summaries):
         for (_, _, likelihood, draw), count in share_out(self.components, shape.numel()):
             given_f = likelihood.distribution(draw(count))
             samples.append(given_f.rsample() if given_f.has_rsample else given_f.sample())
-        shuffled = torch.cat(samples)[torch.randperm(shape.numel(), device=samples[0].device)]
+        shuffled = (
+            samples[0]
+            if len(samples) == 1
+            else torch.cat(samples)[torch.randperm(shape.numel(), device=samples[0].device)]
+        )
         return shuffled.reshape(shape + self.batch_shape)
 
     def __repr__(self) -> str:
@@ -186,5 +190,9 @@ def share_out(components: list[Any], count: int) -> Iterator[tuple[Any, int]]:
     "Give each of `count` samples to a component at random, and say how many each got."
     if count < 1:
         raise ValueError(f"Asked for {count} samples: ask for at least one.")
-    counts = torch.randint(len(components), (count,), device="cpu").bincount().tolist()
+    counts = (
+        [count]
+        if len(components) == 1
+        else torch.randint(len(components), (count,), device="cpu").bincount().tolist()
+    )
     return ((component, n) for component, n in zip(components, counts, strict=False) if n)
