@@ -56,7 +56,9 @@ def gpytorch_kernel(kind: str) -> Any:
 
         def forward(self, X: Tensor, Z: Tensor, diag: bool = False, **_: Any) -> Tensor:
             return (
-                X.new_ones(X.shape[:-1]) if diag else own_matrix(X, Z, X.new_ones(()), self.lengthscale.squeeze())
+                X.new_ones(X.shape[:-1])
+                if diag
+                else own_matrix(X, Z, X.new_ones(()), self.lengthscale.squeeze())
             )
 
     k = gpytorch.kernels

@@ -105,7 +105,10 @@ def bounded_memory() -> Iterator[Row]:
         for size in (10**6, 10**7):
             start = time.perf_counter()
             megabytes = added_memory(*(partial(streaming, variational, n) for n in (size, 1000)))
-            kind, seconds = "variational" if variational else "regression", time.perf_counter() - start
+            kind, seconds = (
+                "variational" if variational else "regression",
+                time.perf_counter() - start,
+            )
             case = f"{kind}, N={size:,}: {seconds:.0f} s"
             yield Row(case, {"pyrogp": megabytes}, 0, "MB")
 

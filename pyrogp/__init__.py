@@ -15,7 +15,7 @@ from .fitting import fit
 from .parameterized import Parameterized
 from .training import train
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Parameterized",
     "conditional",

@@ -140,12 +140,19 @@ def test_refusals(seasons, t, message):
 @pytest.mark.parametrize("step", ["BMS", "BME", "SMS", "bh", "B", pd.DateOffset(months=1, day=30)])
 def test_a_forecast_keeps_a_rarer_calendar(step):
     dates = pd.date_range("2020-01-30", periods=16, freq=step)
-    assert list(gp.GPForecaster(None).fit(dates[:9], np.ones(9)).forecast(7).index) == list(dates[9:])
+    assert list(gp.GPForecaster(None).fit(dates[:9], np.ones(9)).forecast(7).index) == list(
+        dates[9:]
+    )
 
 
 def test_a_time_that_daylight_saving_skips():
     dates = pd.date_range("2021-02-20 02:30", periods=20, tz="America/New_York")
-    assert list(gp.GPForecaster(None).fit(dates, np.ones(20)).forecast(4).index.hour) == [2, 2, 3, 2]
+    assert list(gp.GPForecaster(None).fit(dates, np.ones(20)).forecast(4).index.hour) == [
+        2,
+        2,
+        3,
+        2,
+    ]
 
 
 @pytest.mark.parametrize(("row", "value"), [(30, 1e4), (0, 0.0), (40, 0.0)])
@@ -156,10 +163,15 @@ def test_one_mistyped_value_does_no_harm(sales, row, value):
     assert_allclose(forecaster.forecast(12)["mean"], sales[108:], rtol=0.1)
 
 
-@pytest.mark.parametrize(("step", "pattern", "size"), [("QS", [0, 10, 20, -30], 12), ("D", [0, 0, 0, 0, 0, -30, -30], 14), ("MS", [0], 48)])
+@pytest.mark.parametrize(
+    ("step", "pattern", "size"),
+    [("QS", [0, 10, 20, -30], 12), ("D", [0, 0, 0, 0, 0, -30, -30], 14), ("MS", [0], 48)],
+)
 def test_short_series(step, pattern, size):
     truth = 200.5 + np.resize(pattern, size + 7) + np.arange(size + 7)
-    forecaster = gp.GPForecaster().fit(pd.date_range("2020", periods=size, freq=step), truth[:size] + 0.5 * noise(size))
+    forecaster = gp.GPForecaster().fit(
+        pd.date_range("2020", periods=size, freq=step), truth[:size] + 0.5 * noise(size)
+    )
     assert len(forecaster.seasons_) == (len(pattern) > 1)
     assert_allclose(forecaster.forecast(7)["mean"], truth[size:], atol=4)
 

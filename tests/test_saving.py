@@ -234,7 +234,11 @@ def test_nothing_is_silently_lost(tmp_path):
     for saved, into, name in [
         (k.Polynomial(2, degree=3), k.Polynomial(2), "degree"),
         (k.RBF(2, active_dims=[0, 1]), k.RBF(2, active_dims=[1, 0]), "active_dims"),
-        (models.GPRegression(X, y, k.RBF(1), None, torch.sin), models.GPRegression(X, y, k.RBF(1)), "mean_function"),
+        (
+            models.GPRegression(X, y, k.RBF(1), None, torch.sin),
+            models.GPRegression(X, y, k.RBF(1)),
+            "mean_function",
+        ),
     ]:
         with pytest.raises(ValueError, match=f"differs .* in {name}"):
             again(saved, tmp_path, into)

@@ -64,6 +64,7 @@ def frozen_copy(module: Parameterized, values: dict[str, Tensor], share_large: b
         }
     memo[id(module._pyro_context)] = type(module._pyro_context)()
     twin = _copy(module, memo)
+    twin._pyro_context.guests = deepcopy(getattr(module._pyro_context, "guests", []), memo)
     for part in twin.modules():
         vars(part)["training"] = False
     if not any(getattr(part, "_pyro_samples", None) for part in parts):
