@@ -333,10 +333,8 @@ class GPModel(_Trainable):
         with unseen():
             belief, twin._memory = twin._belief(values), Memo()
         unknown = [name for name in values if name.rpartition(".")[2] not in ("y", "trace_term")]
-        used, priors = (
-            len(names) - len(values),
-            names and sum(len(part._pyro_samples) for part in below(self)),
-        )
+        used = len(names) - len(values)
+        priors = sum(len(part._pyro_samples) for part in below(self)) if names else 0
         if names and (not used or (unknown and used < priors)):
             raise ValueError(
                 f"draws has the sites {unknown or names}, and this model has none of them."
