@@ -1,17 +1,23 @@
 """The notebooks run, and all that is generated from them is current."""
 
 import ast
-import os
+import multiprocessing
 import runpy
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import nbdev.test
 import pytest
+import torch
 
 ROOT = Path(__file__).parents[1]
 NOTEBOOKS = sorted(p for p in ROOT.glob("nbs/**/*.ipynb") if ".ipynb_checkpoints" not in p.parts)
+# Each notebook gets a new process, forked from one that has already paid for the slow imports.
+PROCESSES = multiprocessing.get_context("forkserver")
+PROCESSES.set_forkserver_preload(["nbdev.test", "numba", "pandas", "pyro", "torch._dynamo"])
 LAYERS = [
     {
         "checks",
@@ -49,14 +55,15 @@ LAYERS = [
 
 def run(program, *arguments, cwd=ROOT):
     command = [Path(sys.executable).with_name(program), *arguments]
-    environment = {**os.environ, "OMP_NUM_THREADS": "1"}
-    result = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
+    result = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: str(path.relative_to(ROOT)))
 def test_notebook_runs(path):
-    run("nbdev-test", path)
+    with ProcessPoolExecutor(1, PROCESSES, torch.set_num_threads, (1,)) as fresh:
+        passed, _ = fresh.submit(nbdev.test.test_nb, path).result()
+    assert passed, "the captured stderr shows the cell that failed"
 
 
 def modules(root):
