@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from pyrogp.checks import (
+    as_dtype,
     as_inputs,
     as_tensor,
     broadcasts,
@@ -27,7 +28,7 @@ from pyrogp.checks import (
     is_transformed,
     match_inputs,
 )
-from .gram import batch_dims, dense, gram_of, variances_of
+from .gram import batch_dims, dense, gram_of, read, variances_of
 from pyrogp.linalg import (
     add_to_diagonal,
     cut,
@@ -89,52 +90,60 @@ class Conditional:
 
     def part(self, index: int | None, kernel: Callable[..., Tensor]) -> "Conditional":
         "The belief about one term of the kernel."
-        return replace(self, kernel=kernel)
+        return self.under(kernel)
+
+    def under(self, kernel: Callable[..., Tensor]) -> "Conditional":
+        "The same factors with another kernel object."
+        settings = self.whitened, self.mask, self.panels
+        return Conditional(self.X, kernel, self.L, self.v, self.shape, self.S, *settings)
 
     def project(self, Xnew: Tensor) -> Tensor:
         "A = L⁻¹ K_f*."
-        cross = dense(gram_of(self.kernel, self.X, Xnew.to(self.X.dtype)))
+        cross = read(gram_of(self.kernel, self.X, as_dtype(Xnew, self.X.dtype)))
         return solve_lower(self.L, cross if self.mask is None else cross * self.mask)
 
     def _moments(self, Xnew: Tensor, panels: list[slice], full_cov: bool) -> tuple[Tensor, Tensor]:
-        dtype, Xnew = Xnew.dtype, Xnew.to(self.X.dtype)  # the belief may hold more digits
+        dtype = Xnew.dtype
+        Xnew = as_dtype(Xnew, self.X.dtype)  # the belief may hold more digits
         A = self.project(Xnew)
-        prior = dense(gram_of(self.kernel, Xnew)) if full_cov else variances_of(self.kernel, Xnew)
+        prior = read(gram_of(self.kernel, Xnew)) if full_cov else variances_of(self.kernel, Xnew)
         cov = _unexplained(prior, A, full_cov)
         if self.S is not None:
             weights = A if self.whitened else solve_upper(self.L, A)
             cov = cov + _spread(self.S, weights, panels, full_cov)
-        return from_columns(A.mT @ self.v, (*self.shape, A.shape[-1])).to(dtype), cov.to(dtype)
+        loc = from_columns(A.mT @ self.v, (*self.shape, A.shape[-1]))
+        return as_dtype(loc, dtype), as_dtype(cov, dtype)
 
     def __call__(self, Xnew: Tensor, full_cov: bool = False) -> tuple[Tensor, Tensor]:
         "The means at `Xnew`, and the variances or with `full_cov` the covariances."
-        axis, size = batch_dims(self.kernel, self.X), self.L.shape[-1]
         if self.panels is None:
             self.panels = [] if self.S is None else _panels(self.S)
-        count, panels = Xnew.shape[axis], self.panels
+        axis = batch_dims(self.kernel, self.X)
+        count, size = Xnew.shape[axis], self.L.shape[-1]
         matrices = (self.L if self.S is None else self.S).shape[:-2].numel()
         if full_cov:
             job = f"The covariance of {count:,} points"
             check_memory(3 * matrices * count**2, Xnew, job, "use full_cov=False, or fewer points")
-        blocks = row_blocks(
-            count, size * matrices, at_least=max(256, min(size, 1024)), device=Xnew.device
-        )
-        if full_cov or len(blocks) == 1 or is_transformed():
-            loc, cov = self._moments(Xnew, panels, full_cov)
+        fewest = max(256, min(size, 1024))  # points in a block
+        if full_cov or count <= fewest or is_transformed():
+            loc, cov = self._moments(Xnew, self.panels, full_cov)
         else:
-            parts = (cut(Xnew, block, axis) for block in blocks)
-            moments = (
-                partial(recomputed, self.kernel, self._moments)
-                if count * size > 2**22
-                else self._moments
-            )
-            loc, cov = join_blocks((moments(part, panels, False) for part in parts), blocks)
-        return loc, cov.expand(*self.shape, *[count] * (2 if full_cov else 1))
+            blocks = row_blocks(count, size * matrices, at_least=fewest, device=Xnew.device)
+            moments: Any = self._moments
+            if len(blocks) > 1 and count * size > 2**22:  # too much for autograd to keep
+                moments = partial(recomputed, self.kernel, moments)
+            parts = (moments(cut(Xnew, block, axis), self.panels, False) for block in blocks)
+            loc, cov = join_blocks(parts, blocks)
+        if self.shape:
+            cov = cov.expand(*self.shape, *[count] * (2 if full_cov else 1))
+        return loc, cov
 
 # %% ../nbs/api/10_conditioning.ipynb #b8fdeaa5
 def join_blocks(parts: Iterator[tuple[Tensor, ...]], blocks: list[slice]) -> list[Tensor]:
     "Put results side by side along their last axis, holding one block of them at a time."
     first = next(parts)
+    if len(blocks) == 1:
+        return list(first)
     if any(part.requires_grad for part in first):
         return [torch.cat(column, -1) for column in zip(first, *parts, strict=True)]
     results = [part.new_empty(*part.shape[:-1], blocks[-1].stop) for part in first]

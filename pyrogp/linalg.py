@@ -136,7 +136,8 @@ def try_cholesky(matrix: Tensor) -> Tensor | None:
         if is_compiling():  # a compiled step cannot try again, so a failure must reach the loss
             return small_cholesky(matrix)
         try:
-            return torch.linalg.cholesky(matrix) if is_transformed() else _Cholesky.apply(matrix)
+            plainly = matrix.shape[-1] <= 24 or is_transformed()
+            return torch.linalg.cholesky(matrix) if plainly else _Cholesky.apply(matrix)
         except torch.linalg.LinAlgError:
             return None
     if _is_small(matrix):
@@ -190,8 +191,9 @@ def factorize(
         matrix = build()
         if level:
             size = matrix.diagonal(0, -2, -1) if scale is None else scale
-            # A point with no variance, such as the start of a random walk, borrows the mean.
-            size = torch.where(size == 0, size.mean(-1, keepdim=True), size)
+            if is_transformed() or not size.is_cpu or not size.all():
+                # A point with no variance, such as the start of a random walk, borrows the mean.
+                size = torch.where(size == 0, size.mean(-1, keepdim=True), size)
             matrix = add_to_diagonal(matrix, level * size)
         factor = try_cholesky(matrix)
         if factor is not None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['announce', 'describe', 'Module', 'is_value']
 
-# %% ../nbs/api/05_module.ipynb #4dd2df50
+# %% ../nbs/api/05_module.ipynb #6e7b927e
 import math
 import weakref
 from collections.abc import Callable
@@ -24,6 +24,7 @@ from torch.distributions import constraints, transform_to
 from torch.distributions.constraints import Constraint
 
 from .checks import as_tensor, is_transformed
+from .streaming import FORGETFUL
 from .supports import map_tensors
 from .turns import TURN, is_handled
 
@@ -106,6 +107,7 @@ class _Scope(_Context):
     def __init__(self) -> None:
         super().__init__()
         self.guests: list[PyroModule] = []
+        self.announced: dict[Any, Tensor] = {}  # so that one call announces a parameter once
 
     def __enter__(self) -> None:
         self.active, self.used = self.active + 1, True
@@ -114,6 +116,7 @@ class _Scope(_Context):
         self.active -= 1
         if not self.active:
             self.cache.clear()
+            self.announced.clear()
         if self.guests and not self.active:
             store = pyro.get_param_store()
             for raw in (raw for guest in self.guests for raw in guest.parameters()):
@@ -159,12 +162,18 @@ class _LowerCholesky(torch.autograd.Function):
         return to_raw
 
 # %% ../nbs/api/05_module.ipynb #ce796ebb
-def _constrain(raw: Tensor, constraint: Constraint) -> Any:
+def _constrain(raw: Tensor, constraint: Constraint | None) -> Any:
+    if constraint is None:
+        return raw
     if constraint is constraints.positive:
-        return raw.exp()
-    if constraint is constraints.lower_cholesky and not is_transformed():
-        return _LowerCholesky.apply(raw)
-    return transform_to(constraint)(raw)
+        value = raw.exp()
+    elif constraint is constraints.lower_cholesky and not is_transformed():
+        value = _LowerCholesky.apply(raw)
+    else:
+        value = transform_to(constraint)(raw)
+    if value is not raw:
+        value.unconstrained = weakref.ref(raw)  # type: ignore[attr-defined]
+    return value
 
 # %% ../nbs/api/05_module.ipynb #003340d3
 def describe(value: Tensor) -> str:
@@ -180,7 +189,7 @@ class Module(PyroModule):
 
     def __init__(self) -> None:
         super().__init__()
-        self._pyro_context = _Scope()
+        vars(self)["_pyro_context"] = _Scope()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with self._pyro_context:
@@ -198,37 +207,47 @@ class Module(PyroModule):
         nn.Module.add_module(self, name, module)
 
     def __getattr__(self, name: str) -> Any:
-        state = self.__dict__
-        if "_modules" not in state:  # still being built or unpickled
+        if "_modules" not in vars(self):  # still being built or unpickled
             raise AttributeError(name)
-        announcing = self._pyro_context.active and is_handled()
         if name in self._pyro_params:
-            constraint, event_dim = self._pyro_params[name]
-            raw = _for_tracer(state["_parameters"][name + "_unconstrained"])
-            value = _constrain(raw, constraint)
-            if announcing:
-                return announce(self._full_name(name), value, raw, constraint, event_dim)
-            if value is not raw:
-                value.unconstrained = weakref.ref(raw)
-            return value
+            raw = self._parameters[name + "_unconstrained"]
+            return self._read(name, raw, *self._pyro_params[name])
         if name in self._buffers:
             return self._buffers[name]
         if name in self._parameters:
-            raw = _for_tracer(self._parameters[name])
-            if announcing and raw is not None and not name.endswith("_unconstrained"):
-                return announce(self._full_name(name), raw, raw)
-            return raw
+            raw = self._parameters[name]
+            if raw is None or name.endswith("_unconstrained"):
+                return _for_tracer(raw)
+            return self._read(name, raw, None, None)
         if name in self._modules:
-            child = self._modules[name]
-            if isinstance(child, PyroModule):
-                if child._pyro_context is not self._pyro_context:
-                    _adopt(child, self._full_name(name), self._pyro_context)
-            elif announcing and child is not None:
-                for key, raw in child.named_parameters():
-                    announce(f"{self._full_name(name)}$$${key}", raw, raw)
-            return child
+            return self._child(name)
         with TURN if name in self._pyro_samples else nullcontext():
             return super().__getattr__(name)
+
+    def _is_watched(self) -> bool:
+        return bool(self._pyro_context.active) and is_handled()
+
+    def _read(self, name: str, raw: Any, constraint: Any, event_dim: int | None) -> Tensor:
+        "The value of a parameter, announced if a handler is watching."
+        if not self._is_watched():
+            return _constrain(_for_tracer(raw), constraint)
+        announced = getattr(self._pyro_context, "announced", {})
+        key = id(raw), raw._version, torch.is_grad_enabled(), _PYRO_STACK[-1]
+        if key not in announced or FORGETFUL.get():  # what is run twice must take the same steps
+            raw = _for_tracer(raw)
+            value, rule = _constrain(raw, constraint), constraint or constraints.real
+            announced[key] = announce(self._full_name(name), value, raw, rule, event_dim)
+        return announced[key]
+
+    def _child(self, name: str) -> nn.Module | None:
+        child = self._modules[name]
+        if isinstance(child, PyroModule):
+            if child._pyro_context is not self._pyro_context:
+                _adopt(child, self._full_name(name), self._pyro_context)
+        elif child is not None and self._is_watched():
+            for key, raw in child.named_parameters():
+                announce(f"{self._full_name(name)}$$${key}", raw, raw)
+        return child
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, PyroParam):

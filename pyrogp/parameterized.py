@@ -71,10 +71,12 @@ def _broadcast_prior(prior: Any, shape: torch.Size, name: str) -> Any:
 
 # %% ../nbs/api/06_parameterized.ipynb #063c51c7
 class _WithPriors(Module):
+    _priors: dict[str, Any]
+    _guides: dict[str, tuple[type, tuple[str, ...]]]  # the family, and its parameters' suffixes
+
     def __init__(self) -> None:
         super().__init__()
-        self._priors: dict[str, Any] = {}
-        self._guides: dict[str, tuple[type, tuple[str, ...]]] = {}
+        vars(self).update(_priors={}, _guides={})
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, PyroSample) and hasattr(value.prior, "sample"):

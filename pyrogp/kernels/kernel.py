@@ -14,7 +14,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from ..checks import as_inputs, common_dtype, match_inputs
+from ..checks import as_dtype, as_inputs, common_dtype, match_inputs
 from ..gram import Gram, batch_dims, called, dense, outer
 from .modes import Mode, NoStateSpaceError, multiply
 from ..parameterized import Parameterized
@@ -28,7 +28,7 @@ def align(
     per_column: bool = False,  # whether the hyperparameter may have a value for each column
 ) -> Tensor:
     "`value` in the dtype of `X`, with shape (), (D,), (*batch, 1, 1) or (*batch, 1, D)."
-    value = value if value.dtype == X.dtype else value.to(X.dtype)
+    value = as_dtype(value, X.dtype)
     if value.numel() == 1:
         return value if value.dim() == 0 else value.squeeze()
     batch, shape = X.shape[:-2], value.shape
@@ -50,6 +50,7 @@ class Kernel(Parameterized):
     "A covariance function. To write your own, override `forward`."
 
     label: str | None = None
+    latent_shape: Any = ()  # the axes over functions, if it gives each a matrix of its own
     _reads_batches, _nearest = True, "Matern52"
 
     def __init__(
@@ -86,14 +87,15 @@ class Kernel(Parameterized):
     def variances(self, X: Tensor) -> Tensor:
         "The diagonal of that matrix."
         with self._pyro_context:
-            return self._diag(X) if self._is_built_in() else self(X, diag=True).to(X.dtype)
+            return self._diag(X) if self._is_built_in() else as_dtype(self(X, diag=True), X.dtype)
 
     def _gram(self, X: Tensor, Z: Tensor | None) -> Gram:
         raise NotImplementedError(f"{type(self).__name__} must define forward(X, Z, diag).")
 
     def _diag(self, X: Tensor) -> Tensor:
         "The kernel's `variance` at every point."
-        return self._aligned("variance", X).expand(*self._points(X), 1).squeeze(-1)
+        variance = self._aligned("variance", X)
+        return (variance.squeeze(-1) if variance.dim() else variance).expand(self._points(X))
 
     def _points(self, X: Tensor) -> torch.Size:
         "(*batch, N). Within a kernel on images, the first axis counts the points."
@@ -237,10 +239,8 @@ class Combination(Kernel):
         return first, constant(X.new_tensor(second), first.shape)
 
     def _diags(self, X: Tensor) -> tuple[Tensor, Tensor | float]:
-        second = self.kern1
-        return self.kern0.variances(X), second.variances(X) if isinstance(
-            second, Kernel
-        ) else second
+        first, second = self.kern0.variances(X), self.kern1
+        return first, second.variances(X) if isinstance(second, Kernel) else second
 
     def check(self, X: Tensor) -> None:
         super().check(X)

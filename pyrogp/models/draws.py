@@ -20,73 +20,70 @@ from ..streaming import is_large
 from ..turns import unseen
 
 # %% ../../nbs/api/models/02_draws.ipynb #45960757
+_ATOMS = {type(None), bool, int, float, str, torch.Size}
+_FLAT = {"_pyro_params", "_non_persistent_buffers_set", "active_dims"}  # hold nothing that changes
+
+
 def _copy(module: Any, memo: dict[int, Any]) -> Any:
     "`deepcopy`, ten times as fast on this package's modules, whose many tables are mostly empty."
-    if (
-        id(module) in memo
-        or not isinstance(module, Parameterized)
-        or hasattr(type(module), "__deepcopy__")
-    ):
+    is_ours = isinstance(module, Parameterized) and not hasattr(type(module), "__deepcopy__")
+    if id(module) in memo or not is_ours:
         return deepcopy(module, memo)
     twin = memo[id(module)] = object.__new__(type(module))
     state = vars(twin)
     for key, value in vars(module).items():
-        if value is None or type(value) in (bool, int, float, str):
+        if type(value) in _ATOMS:
             state[key] = value
+        elif key in _FLAT or (isinstance(value, dict) and not value):
+            state[key] = value.copy()
         elif key == "_modules":
             state[key] = {name: _copy(child, memo) for name, child in value.items()}
         elif key in ("_parameters", "_buffers"):
             state[key] = {name: memo.get(id(tensor)) for name, tensor in value.items()}
-        elif key in ("_pyro_params", "active_dims") or (
-            isinstance(value, dict | set) and not value
-        ):
-            state[key] = value.copy()
         else:
             state[key] = deepcopy(value, memo)
     return twin
+
+# %% ../../nbs/api/models/02_draws.ipynb #933c47c8
+def _settle(owner: Any, name: str, values: dict[str, Tensor]) -> None:
+    "Replace an attribute that has a prior by its drawn value, or else by its estimate."
+    estimate = owner._estimate(name) if name in getattr(owner, "_priors", ()) else None
+    own = getattr(owner, name) if estimate is None else estimate
+    site = f"{owner._pyro_name}.{name}".lstrip(".")
+    value = values.pop(site, own)
+    fits = value.numel() == own.numel()
+    if fits and estimate is not None and value is not own:
+        fits = owner._priors[name].support.check(value.reshape(own.shape)).all()
+    if not fits:
+        raise ValueError(
+            f"A draw of {site!r} is {describe(value)}: pass values of shape {tuple(own.shape)} "
+            "that its prior allows, with all chains along the first axis."
+        )
+    delattr(owner, name)
+    owner.register_buffer(name, value.to(own).reshape(own.shape).clone())
 
 # %% ../../nbs/api/models/02_draws.ipynb #2ee94d63
 @torch.no_grad()
 def frozen_copy(module: Parameterized, values: dict[str, Tensor], share_large: bool = False) -> Any:
     "A deep copy with no priors and no gradients. It takes out of `values` each one that it uses."
-    # Data may be the result of a computation, which deepcopy would refuse.
-    parts, memo = list(module.modules()), dict[int, Any]()
+    parts = list(module.modules())
+    memo: dict[int, Any] = {id(module._pyro_context): type(module._pyro_context)()}
     for part in parts:
-        memo |= {
-            id(t): t.detach() if share_large and is_large(t) else t.clone()
-            for t in part._buffers.values()
-            if t is not None
-        }
-        memo |= {
-            id(p): nn.Parameter(p.clone(), False)
-            for p in part._parameters.values()
-            if p is not None
-        }
-    memo[id(module._pyro_context)] = type(module._pyro_context)()
+        # Data may be the result of a computation, which deepcopy would refuse.
+        for data in part._buffers.values():
+            if data is not None:
+                memo[id(data)] = data.detach() if share_large and is_large(data) else data.clone()
+        for parameter in part._parameters.values():
+            if parameter is not None:
+                memo[id(parameter)] = nn.Parameter(parameter.clone(), requires_grad=False)
     twin = _copy(module, memo)
-    twin._pyro_context.guests = deepcopy(getattr(module._pyro_context, "guests", []), memo)
     for part in twin.modules():
         vars(part)["training"] = False
-    if not any(getattr(part, "_pyro_samples", None) for part in parts):
-        return twin
-    with unseen():
-        for owner in below(twin):
-            for name in list(owner._pyro_samples):
-                known = owner._estimate(name) if name in getattr(owner, "_priors", ()) else None
-                own = getattr(owner, name) if known is None else known
-                site = f"{owner._pyro_name}.{name}".lstrip(".")
-                value = values.pop(site, own)
-                fits = value.numel() == own.numel()
-                if fits and known is not None and value is not own:
-                    fits = owner._priors[name].support.check(value.reshape(own.shape)).all()
-                if not fits:
-                    raise ValueError(
-                        f"A draw of {site!r} is {describe(value)}: pass values of shape "
-                        f"{tuple(own.shape)} that its prior allows, with all chains along the "
-                        "first axis."
-                    )
-                delattr(owner, name)
-                owner.register_buffer(name, value.to(own).reshape(own.shape).clone())
+    if any(vars(part).get("_pyro_samples") for part in parts):
+        with unseen():
+            for owner in below(twin):
+                for name in list(owner._pyro_samples):
+                    _settle(owner, name, values)
     return twin
 
 # %% ../../nbs/api/models/02_draws.ipynb #454e25fd

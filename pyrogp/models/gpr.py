@@ -22,9 +22,13 @@ from ..linalg import solve_lower, to_columns
 from .regression import Draw, Score
 from .state_space import Filtering
 from ..solvers.dense import draw, leave_out, log_density, noisy_factor
-from ..turns import unseen
+from ..turns import aside
 
 # %% ../../nbs/api/models/06_gpr.ipynb #feb699f4
+# The fewest points on which the Kalman solver is the faster one.
+_FILTER_TO_TRAIN, _FILTER_TO_PREDICT = 100, 2000
+
+
 class GPRegression(Filtering):
     "Exact Gaussian process regression."
 
@@ -44,26 +48,29 @@ class GPRegression(Filtering):
         super()._check_data(X, y)
         points = X.shape[: batch_dims(self.kernel, X) + 1]
         job, cure = f"Exact regression on {points[-1]:,} points", "use SparseGPRegression"
-        with torch.no_grad(), torch.random.fork_rng([]), unseen():
-            if not self._filters(X, 2000):
+        with aside():
+            if not self._filters(X, _FILTER_TO_PREDICT):
                 check_memory(2 * points.numel() * points[-1], X, job, cure)
 
     def _filters(self, X: Tensor, fewest: int) -> Any:
         "The kernel's state-space form, if it is exact and the faster way on so many points."
-        kernel, axis = self.kernel, batch_dims(self.kernel, X)
-        count, on_host = X.shape[axis], X.is_cpu and not is_transformed()
-        if count < fewest or X.shape[axis + 1 :].numel() > 1 or X.requires_grad or not on_host:
+        axis = self._axis_of(X)
+        count = X.shape[axis]
+        if count < fewest or X.shape[axis + 1 :].numel() > 1:
             return None
-        if not isinstance(kernel, Kernel) or any(
-            isinstance(part, Periodic) for part in kernel.modules()
-        ):
+        if X.requires_grad or not X.is_cpu or is_transformed():
+            return None
+        kernel = self.kernel
+        if not isinstance(kernel, Kernel) or any(isinstance(k, Periodic) for k in kernel.modules()):
             return None
         with suppress(NoStateSpaceError):
-            return form if 10 * len((form := self._form(X)).depths) <= count else None
+            form = self._form(X)
+            if 10 * len(form.depths) <= count:
+                return form
         return None
 
     def _prior(self) -> tuple[Score, Draw]:
-        if form := self._filters(self.X, 100):
+        if form := self._filters(self.X, _FILTER_TO_TRAIN):
             return self._filtered_prior(form)
         gram, noise, jitter = gram_of(self.kernel, self.X), self._noise(), self.jitter
         return (
@@ -73,7 +80,7 @@ class GPRegression(Filtering):
 
     def _belief(self, values: dict[str, Tensor] | None = None) -> Any:
         X, residual, noise = self.X, self._residual(), self._noise()
-        if self._filters(X, 2000):
+        if self._filters(X, _FILTER_TO_PREDICT):
             return self._series(noise, residual)
         if X.dtype == torch.float32 and self._needs_float64(noise):
             X, residual, noise = X.double(), residual.double(), noise.double()
@@ -90,7 +97,7 @@ class GPRegression(Filtering):
 
     def _needs_float64(self, noise: Tensor) -> bool:
         "Whether rounding K to float32 would rival the noise, for a kernel that can do better."
-        if is_transformed() or not getattr(self.kernel, "takes_batches", False):
+        if not self._is_built_in or is_transformed():
             return False
         variances = variances_of(self.kernel, self.X)
         return bool((variances * variances.shape[-1] ** 0.5 > 1e4 * noise).any())

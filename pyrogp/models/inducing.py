@@ -25,22 +25,19 @@ def place_inducing(X: Tensor, count: int) -> Tensor:
 
     if count < 1 or X.dim() > 2:
         raise ValueError(
-            f"Xu is {count}: pass a positive number for X of shape (N,) or (N, D), or else the "
-            "inducing inputs."
+            f"Xu is {count}: pass a positive number for X of shape (N,) or (N, D), "
+            "or else the inducing inputs."
         )
-    generator, most = torch.Generator().manual_seed(0), 2000 + 20 * count
-    rows = (
-        slice(None)
-        if len(X) <= most
-        else torch.randint(len(X), (most,), generator=generator, device="cpu")
-    )
-    points = X.detach()[rows].unsqueeze(-1).flatten(1).double().unique(dim=0)
+    points, most = X.detach(), 2000 + 20 * count
+    if len(X) > most:
+        generator = torch.Generator().manual_seed(0)
+        points = points[torch.randint(len(X), (most,), generator=generator, device="cpu")]
+    points = points.unsqueeze(-1).flatten(1).double().unique(dim=0)
     if len(points) > count:
         centre, spread = points.mean(0), points.std(0).clamp(min=1e-300)
+        scaled = ((points - centre) / spread).numpy(force=True)
         with warnings.catch_warnings(action="ignore"):
-            clusters = KMeans(count, n_init=1, max_iter=10, random_state=0).fit(
-                ((points - centre) / spread).numpy(force=True)
-            )
+            clusters = KMeans(count, n_init=1, max_iter=10, random_state=0).fit(scaled)
         points = centre + spread * torch.from_numpy(clusters.cluster_centers_).to(points)
     return points.reshape(-1, *X.shape[1:]).to(X)
 
@@ -66,7 +63,7 @@ class Inducing(GPModel):
         count = self.X.shape[self._axis]
         if count <= 2**13 or is_transformed():
             return [slice(0, count)], True
-        lean = getattr(self.kernel, "takes_batches", False)
+        lean = self._is_built_in
         return row_blocks(count, 1 if lean else 1 + len(self.Xu) // 16, device=self.X.device), lean
 
     def join_shards(self) -> None:
@@ -74,7 +71,7 @@ class Inducing(GPModel):
         untouched = self._placed is not None and torch.equal(self._placed.to(self.Xu), self.Xu)
         everyone, flags = zip(*gathered((self.Xu.detach().cpu(), untouched)), strict=True)
         if ranks() > 1 and "Xu" in self._parameters:
-            Xu = (
-                place_inducing(torch.cat(everyone), len(everyone[0])) if all(flags) else everyone[0]
-            )
+            Xu = everyone[0]
+            if all(flags):
+                Xu = place_inducing(torch.cat(everyone), len(Xu))
             self.Xu.data, self._placed = Xu.to(self.X), None

@@ -48,7 +48,10 @@ class Memo:
             S = None if belief.S is None else belief.S.clone()
             belief = replace(belief, X=belief.X.clone(), v=belief.v.clone(), S=S)
             self.last = last = settings, [Held(tensor.detach()) for tensor in tensors], belief
-        return last[2] if last[2].kernel is kernel else replace(last[2], kernel=kernel)
+        return last[2] if last[2].kernel is kernel else last[2].under(kernel)
+
+    def __deepcopy__(self, _: Any) -> "Memo":
+        return Memo()
 
     def __getstate__(self) -> dict[str, Any]:
         return {}

@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['mean_at', 'shuffled_batches', 'GPModel']
 
-# %% ../../nbs/api/models/04_model.ipynb #7a77b446
-from collections.abc import Callable, Iterator, Mapping
+# %% ../../nbs/api/models/04_model.ipynb #4a003a66
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -38,7 +38,7 @@ from ..plan import Plan
 from ..posterior.posterior import Posterior, Prediction, Snapshot
 from ..streaming import Held, is_large
 from ..team import gathered
-from ..turns import unseen
+from ..turns import aside, unseen
 
 # %% ../../nbs/api/models/04_model.ipynb #4055c5e9
 def mean_at(
@@ -69,12 +69,10 @@ def _zero_mean_function(X: Tensor) -> float:
 # %% ../../nbs/api/models/04_model.ipynb #cab57aa0
 def shuffled_batches(count: int, batch_size: int, device: torch.device) -> Iterator[tuple[Tensor]]:
     "Minibatches of rows, in shuffled epochs without end."
+    batches = max(1, -(-count // batch_size))  # of even size, so none rests on a few points
     while True:
-        # Even sizes, so that no step rests on a remainder of a few points.
-        yield from zip(
-            torch.randperm(count, device=device).tensor_split(max(1, -(-count // batch_size))),
-            strict=True,
-        )
+        for rows in torch.randperm(count, device=device).tensor_split(batches):
+            yield (rows,)
 
 # %% ../../nbs/api/models/04_model.ipynb #ac910b29
 class _WithData(Parameterized):
@@ -102,30 +100,31 @@ class _WithData(Parameterized):
         self.register_buffer("y", None, persistent=False)
         self.set_data(X, y)
         self.to(self.X)
-        if getattr(kernel, "takes_batches", False):  # so it is built in, and safe to try now
+        if self._is_built_in:  # and so safe to try now
             self._try_out()
 
     def set_data(self, X: Any, y: Any = None) -> None:
         "Replace the data and keep the parameters. Bad data leave the model as it was."
         X, old = as_inputs(X, "X"), self._buffers.get("X", self._parameters.get("X"))
         if y is not None:
-            y = as_targets(y, X.shape[: batch_dims(self.kernel, X) + 1], "y")
+            y = as_targets(y, X.shape[: self._axis_of(X) + 1], "y")
         given = [tensor for tensor in (X, y, old) if tensor is not None]
         dtype = torch.promote_types(common_dtype(*given), torch.float32)
         X, y = X.to(dtype), None if y is None else y.to(X.device, dtype)
         self._check_data(X, y)
-        if (
-            old is not None
-            and X.shape[1:] != old.shape[1:]
-            and getattr(self.kernel, "takes_batches", False)
-        ):
+        if old is not None and X.shape[1:] != old.shape[1:] and self._is_built_in:
             self._try_out(X=X)
         if old is not None and old.dtype != dtype:
             self.to(dtype)
-        if "X" not in self._buffers:
+        if "X" not in self._buffers:  # it was a parameter, or had a prior
             del self.X
             self.register_buffer("X", None, persistent=False)
         self.X, self.y = X, y
+
+    @property
+    def _is_built_in(self) -> bool:
+        "Whether the kernel runs no code of the user's, and so takes any dtype and any block."
+        return getattr(self.kernel, "takes_batches", False)
 
     def _check_data(self, X: Tensor, y: Tensor | None) -> None:
         "Refuse data that this model cannot serve."
@@ -144,9 +143,10 @@ class _WithData(Parameterized):
 
     def _try_out(self, *more: Callable[[Tensor], Any], X: Tensor | None = None) -> None:
         "Run the kernel on two points, so that it finds a mismatch with X before any real work."
-        with torch.no_grad(), torch.random.fork_rng([]), unseen():
-            X = self.X if X is None else X
-            first = X.narrow(axis := batch_dims(self.kernel, X), 0, min(2, X.shape[axis]))
+        X = self.X if X is None else X
+        axis = self._axis_of(X)
+        with aside():
+            first = X.narrow(axis, 0, min(2, X.shape[axis]))
             gram_of(self.kernel, first)
             for function in more:
                 function(first)
@@ -154,7 +154,10 @@ class _WithData(Parameterized):
     @property
     def _axis(self) -> int:
         "The axis of X that counts the points."
-        return batch_dims(self.kernel, self.X)
+        return self._axis_of(self.X)
+
+    def _axis_of(self, X: Tensor) -> int:
+        return batch_dims(self.kernel, X) if X.dim() > 2 else 0
 
     def _targets(self) -> Tensor:
         if self.y is None:
@@ -164,19 +167,16 @@ class _WithData(Parameterized):
     def _check_Xnew_shape(self, Xnew: Any, name: str = "Xnew") -> Tensor:
         "`Xnew` as finite inputs in the layout and the dtype of X."
         X = self.X
-        return match_inputs(as_inputs(Xnew, name), name, X, batch_dims(self.kernel, X)).to(X)
+        return match_inputs(as_inputs(Xnew, name), name, X, self._axis_of(X)).to(X)
 
     def _add_mean(self, loc: Tensor, X: Tensor) -> Tensor:
         mean = mean_at(self.mean_function, X, loc.shape)
         return loc if mean is None else loc + mean
 
     def extra_repr(self) -> str:
-        data = [
-            f"{name}: {tuple(t.shape)}"
-            for name in "Xy"
-            if (t := self._buffers.get(name)) is not None
-        ]
-        return ", ".join(filter(None, [*data, super().extra_repr()]))
+        data = {name: self._buffers.get(name) for name in ("X", "y")}
+        shapes = [f"{name}: {tuple(t.shape)}" for name, t in data.items() if t is not None]
+        return ", ".join(filter(None, [*shapes, super().extra_repr()]))
 
 # %% ../../nbs/api/models/04_model.ipynb #bb2cf180
 class _Trainable(_WithData):
@@ -224,9 +224,11 @@ class _Trainable(_WithData):
 
     def _basic_plan(self, values: Tensor, noise: tuple[Any, str]) -> Plan:
         "Starts and step sizes, from rough `values` of the latent functions."
-        directions, size = partial(step_directions, self, values), self._targets().numel()
         return Plan(
-            starting_points(self, values, noise), partial(step_scales, self), directions, size=size
+            starts=starting_points(self, values, noise),
+            scales=partial(step_scales, self),
+            directions=partial(step_directions, self, values),
+            size=self._targets().numel(),
         )
 
     @contextmanager
@@ -240,14 +242,13 @@ class _Trainable(_WithData):
             if widen and dtype != torch.float64:
                 try:
                     self.double()._try_out(self.mean_function)
-                except (RuntimeError, TypeError):
+                except (RuntimeError, TypeError):  # the user's code holds float32 tensors
                     self.to(dtype)
-            yield (plan := self._plan())
-            if (
-                plan.starts
-                and self.X.dtype != dtype
-                and (stays_wide := not all(gathered(self._survives(dtype))))
-            ):
+            plan = self._plan()
+            yield plan
+            if plan.starts and self.X.dtype != dtype:
+                stays_wide = not all(gathered(self._survives(dtype)))
+            if stays_wide:
                 plan.remark = " The model is now in float64, since float32 cannot hold this fit."
         finally:
             if not stays_wide:
@@ -263,6 +264,17 @@ class _Trainable(_WithData):
         error = (new_loc - loc).abs() + (new_var.sqrt() - var.sqrt()).abs()
         allowed = 0.02 * (loc.var(correction=0) + var.mean()).sqrt() + 1e-5 * loc.abs()
         return bool((error <= allowed).all())
+
+# %% ../../nbs/api/models/04_model.ipynb #859050ac
+def _check_draws_were_used(model: Parameterized, given: list[str], left: Iterable[str]) -> None:
+    "Refuse draws of which the model took none, or left some while a prior got no value."
+    used = len(given) - len(list(left))
+    unknown = [name for name in left if name.rpartition(".")[2] not in ("y", "trace_term")]
+    priors = sum(len(part._pyro_samples) for part in below(model))
+    if not used or (unknown and used < priors):
+        raise ValueError(
+            f"draws has the sites {unknown or given}, and this model has none of them."
+        )
 
 # %% ../../nbs/api/models/04_model.ipynb #d70d71ee
 class GPModel(_Trainable):
@@ -290,30 +302,21 @@ class GPModel(_Trainable):
 
     def _check_scale(self) -> None:
         "Refuse a kernel that has grown so far from its origin that the data are lost beside it."
-        if (
-            self.y is None
-            or is_transformed()
-            or not self.X.numel()
-            or not isinstance(self.kernel, nn.Module)
-        ):
+        kernel = self.kernel
+        parts = kernel.modules() if isinstance(kernel, nn.Module) else ()
+        if not any(isinstance(part, (DotProduct, Brownian)) for part in parts):
             return
-        if (
-            not any(isinstance(part, DotProduct | Brownian) for part in self.kernel.modules())
-            or self.X[0].abs().max() < 100
-        ):
+        X, y = self.X, self.y
+        if y is None or is_transformed() or not X.numel() or X[0].abs().max() < 100:
             return
-        with torch.no_grad(), torch.random.fork_rng([]), unseen():
-            variances = variances_of(
-                self.kernel, self.X.narrow(self._axis, 0, min(8, self.y.shape[-1]))
-            )
-            spread = (self.y - self.y.nanmean()).square().nanmean()
-        if (
-            variances.numel()
-            and (self.jitter / 10 if self._jitters else 1e-15) * variances.min() > spread > 0
-        ):
+        with aside():
+            variances = variances_of(kernel, X.narrow(self._axis, 0, min(8, y.shape[-1])))
+            spread = (y - y.nanmean()).square().nanmean()
+        precision = self.jitter / 10 if self._jitters else 1e-15
+        if variances.numel() and precision * variances.min() > spread > 0:
             raise NotCovarianceError(
-                "The kernel's variance is so large that the data are lost in its jitter: subtract "
-                "an origin from X, or use gp.fit."
+                "The kernel's variance is so large that the data are lost in its jitter: "
+                "subtract an origin from X, or use gp.fit."
             )
 
     def forward(self, Xnew: Any, full_cov: bool = False) -> tuple[Tensor, Tensor]:
@@ -326,33 +329,24 @@ class GPModel(_Trainable):
 
     @torch.no_grad()
     def _snapshot(self, values: dict[str, Tensor]) -> Snapshot:
+        "The posterior of a frozen copy, with these drawn `values`."
+        drawn = list(values)
         sparse = "Xu" in self._parameters  # and so done with its data, once it has its belief
-        names, twin = list(values), frozen_copy(self, values, share_large=sparse)
+        twin = frozen_copy(self, values, share_large=sparse)
         twin._check_scale()
-        twin._memory = Memo() if names else self._memory
+        if not drawn:  # the copy has the model's values, so it may borrow its memo
+            vars(twin)["_memory"] = self._memory
         with unseen():
-            belief, twin._memory = twin._belief(values), Memo()
-        unknown = [name for name in values if name.rpartition(".")[2] not in ("y", "trace_term")]
-        used = len(names) - len(values)
-        priors = sum(len(part._pyro_samples) for part in below(self)) if names else 0
-        if names and (not used or (unknown and used < priors)):
-            raise ValueError(
-                f"draws has the sites {unknown or names}, and this model has none of them."
-            )
+            belief = twin._belief(values)
+        vars(twin)["_memory"] = Memo()
+        if drawn:
+            _check_draws_were_used(self, drawn, values)
+        X, y = twin.X, twin.y
         add_mean = None if twin.mean_function is _zero_mean_function else twin._add_mean
-        shared = [
-            Held(data)
-            for data in (twin.X, twin.y)
-            if sparse and data is not None and is_large(data)
-        ]
+        shared = [Held(data) for data in (X, y) if sparse and data is not None and is_large(data)]
+        observation = twin._observation()
         return Snapshot(
-            belief,
-            twin.X,
-            twin.y,
-            twin._check_Xnew_shape,
-            add_mean,
-            shared=shared,
-            **twin._observation(),
+            belief, X, y, twin._check_Xnew_shape, add_mean, shared=shared, **observation
         )
 
     def posterior(
@@ -362,15 +356,11 @@ class GPModel(_Trainable):
         "A frozen posterior: at the estimated hyperparameters, or mixed over `draws` of them."
         first, *others = [{}] if draws is None else split_draws(draws)
         snapshot = self._snapshot(first)
-        if not others:
-            return Posterior([snapshot])
-        job, factor = (
-            f"A mixture of {len(others) + 1:,} draws",
-            getattr(snapshot.belief, "L", self.X),
-        )
-        check_memory(
-            len(others) * factor.numel(), factor, job, "pass fewer, as mcmc.get_samples(100) does"
-        )
+        if others:
+            factor = getattr(snapshot.belief, "L", self.X)
+            job = f"A mixture of {len(others) + 1:,} draws"
+            cure = "pass fewer, as mcmc.get_samples(100) does"
+            check_memory(len(others) * factor.numel(), factor, job, cure)
         return Posterior([snapshot, *map(self._snapshot, others)])
 
     def predict(self, Xnew: Any, noise: Any = None) -> Prediction:

@@ -14,6 +14,7 @@ import torch
 from pyro.nn.module import pyro_method
 from torch import Tensor
 
+from ..checks import as_dtype
 from ..gram import variances_of
 from ..implicit import Implicit
 from ..likelihoods.real import align_noise, is_per_point, new_noise
@@ -39,7 +40,8 @@ class _Marginalized(GPModel):
         return self.X.shape[: self._axis + 1] if self.y is None else self.y.shape
 
     def _noise(self) -> Tensor:
-        return align_noise(self.noise, self._shape).to(self.X.dtype)
+        noise = as_dtype(self.noise, self.X.dtype)
+        return align_noise(noise, self._shape) if noise.dim() else noise
 
     def _residual(self) -> Tensor:
         y = self._targets()
@@ -114,28 +116,28 @@ class Regression(_Marginalized):
 
     def _plan(self) -> Plan:
         y = self._targets().detach()
-        plan, spread = self._basic_plan(y, self._noise_home()), (y - y.nanmean()).square().nanmean()
+        plan = self._basic_plan(y, self._noise_home())
+        spread = (y - y.nanmean()).square().nanmean()
         soft, hard = (1e-10, 1e-13) if y.dtype == torch.float64 else (1e-6, 1e-6)
 
         def floor() -> Tensor:
+            "The least noise that rounding leaves intact."
             variance = variances_of(self.kernel, self.X).mean()
-            return torch.maximum(
-                hard * variance, soft * (variance.minimum(spread) if spread else variance)
-            )
+            signal = variance.minimum(spread) if spread else variance
+            return torch.maximum(hard * variance, soft * signal)
 
         def penalty() -> Tensor:
             return plan.size * (floor() / self._noise()).clamp(min=1).log().square().mean()
 
         def doubt() -> str | None:
-            drowned = plan.penalty is not None and penalty() > 0 and floor() > 1e-4 * spread > 0
-            return (
-                "the noise is lost in rounding. Subtract the level of y, or pass it as a mean."
-                if drowned
-                else None
-            )
+            if penalty() > 0 and floor() > 1e-4 * spread > 0:
+                return (
+                    "the noise is lost in rounding. Subtract the level of y, or pass it as a mean."
+                )
+            return None
 
-        plan.doubt = doubt
         owner, name = self._noise_home()
         learned = name in owner._pyro_params and owner._raw(name).requires_grad
-        plan.penalty = penalty if learned and owner._estimate(name).all() else None
+        if learned and owner._estimate(name).all():
+            plan.penalty, plan.doubt = penalty, doubt
         return plan

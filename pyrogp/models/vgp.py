@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 
 from ..conditioning import prior_factor
-from ..gram import batch_dims, gram_of
+from ..gram import Gram, batch_dims
 from ..likelihoods import Likelihood
 from ..linalg import from_columns, to_columns
-from .variational import Variational
+from .variational import Marginals, Variational
+from ..solvers.dense import factor
 from ..solvers.divergence import coloured_variances, divergence, white_divergence
 
 # %% ../../nbs/api/models/09_vgp.ipynb #72afe565
@@ -51,18 +52,15 @@ class VariationalGP(Variational):
     def _support(self) -> Tensor:
         return self.X
 
-    def _marginals(self, m: Tensor, S: Tensor | None, rows: Any) -> tuple[Tensor, Tensor, Any]:
+    def _marginals(self, gram: Gram, m: Tensor, S: Tensor | None, rows: Any) -> Marginals:
         loc, var, cost = m, torch.zeros_like(m), None
         if self.whiten:
-            L = prior_factor(self.kernel, self.X, self.jitter)
+            L = factor(gram, self.jitter)
             loc = from_columns(L @ to_columns(m, L.dim() - 2), m.shape)
             if S is not None:
                 var, cost = coloured_variances(L, S), white_divergence(m, S)
         elif S is not None:
-            var, cost = (
-                S.square().sum(-1),
-                divergence(gram_of(self.kernel, self.X), m, S, self.jitter),
-            )
+            var, cost = S.square().sum(-1), divergence(gram, m, S, self.jitter)
         return self._rows(self._add_mean(loc, self.X), rows, -1), self._rows(var, rows, -1), cost
 
     def _design(self) -> tuple[Any, Tensor | float]:

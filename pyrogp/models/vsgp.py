@@ -14,13 +14,14 @@ from torch import Tensor
 
 from ..checks import as_targets, is_transformed
 from ..conditioning import prior_factor
-from ..gram import gram_of, variances_of
+from ..gram import Gram, gram_of, variances_of
 from ..likelihoods import Gaussian, Likelihood
 from ..likelihoods.real import is_per_point
 from ..linalg import cut, from_columns
 from .inducing import Inducing
-from .variational import Variational
+from .variational import Marginals, Variational
 from ..plan import Plan
+from ..solvers.dense import factor
 from ..solvers.divergence import white_divergence
 from ..solvers.inducing import Projections, marginals
 from ..streaming import recomputed
@@ -118,9 +119,10 @@ class VariationalSparseGP(Inducing, Variational):
         Xu = self._inducing()
         return Projections(gram_of(self.kernel, X, Xu), prior_factor(self.kernel, Xu, self.jitter))
 
-    def _marginals(self, m: Tensor, S: Tensor | None, rows: Any) -> tuple[Tensor, Tensor, Any]:
+    def _marginals(self, gram: Gram, m: Tensor, S: Tensor | None, rows: Any) -> Marginals:
         X = rows[0] if isinstance(rows, tuple) else self._rows(self.X, rows, self._axis)
-        projections = self._project(X)
+        cross = gram_of(self.kernel, X, self._inducing())
+        projections = Projections(cross, factor(gram, self.jitter))
         v, S = self._whitened(projections.L, m, S)
         loc, change = marginals(projections, v, S)
         loc = self._add_mean(from_columns(loc, (*m.shape[:-1], change.shape[-1])), X)

@@ -85,10 +85,14 @@ class Snapshot:
         return known_noise(self.new_noise(noise, loc))
 
 # %% ../../nbs/api/posterior/04_posterior.ipynb #4eef1c8e
+_BARE_GAUSSIAN = Gaussian()
+del _BARE_GAUSSIAN.variance
+
+
 def known_noise(variance: Tensor) -> Gaussian:
-    "A Gaussian likelihood with nothing to learn."
-    Likelihood.__init__(likelihood := Gaussian.__new__(Gaussian))  # with no parameter to set up
-    likelihood._buffers["variance"] = variance.detach().clone()
+    "A Gaussian likelihood with nothing to learn. Copying a bare one is quicker than building it."
+    likelihood = object.__new__(Gaussian)
+    vars(likelihood).update(vars(_BARE_GAUSSIAN), _buffers={"variance": variance.detach().clone()})
     return likelihood
 
 # %% ../../nbs/api/posterior/04_posterior.ipynb #5c642c0d

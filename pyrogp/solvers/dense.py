@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..checks import check_memory, has_nan, is_transformed, seen_points
-from ..gram import Gram, Pullback, dense, differentiate_plainly, outer
+from ..gram import Gram, Pullback, dense, differentiate_plainly, outer, suits_autograd
 from pyrogp.linalg import (
     add_to_diagonal,
     cut,
@@ -123,7 +123,7 @@ def _plain_log_density(
 def log_densities(gram: Gram, noise: Tensor, vectors: Tensor, options: Options) -> Tensor:
     "log N(v | 0, K + diag(noise)) for each vector along the last axis. None may be missing."
     r = to_columns(vectors, len(gram.shape) - 2)
-    function = _plain_log_density if is_transformed() else _LogDensity.apply
+    function = _plain_log_density if suits_autograd(gram) else _LogDensity.apply
     return from_columns(function(gram, options, r, noise, *gram.tensors), vectors.shape[:-1])
 
 # %% ../../nbs/api/solvers/01_dense.ipynb #f264eca4
@@ -215,7 +215,7 @@ class _Factor(torch.autograd.Function):
 # %% ../../nbs/api/solvers/01_dense.ipynb #a7568e54
 def factor(gram: Gram, jitter: float) -> Tensor:
     "The Cholesky factor of K with relative `jitter`, differentiable in all that K depends on."
-    if is_transformed():
+    if suits_autograd(gram):
         return _plain_factor(gram, jitter, *gram.tensors)
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in gram.tensors):
         return _Factor.apply(gram, jitter, *gram.tensors)

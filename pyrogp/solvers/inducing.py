@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..checks import is_transformed
-from ..gram import Gradients, Gram, Pullback, differentiate_plainly
+from ..checks import as_dtype
+from ..gram import Gradients, Gram, Pullback, differentiate_plainly, suits_autograd
 from pyrogp.linalg import (
     add_to_diagonal,
     cut,
@@ -72,10 +72,11 @@ class Projections:
         "The gradients to the kernel's tensors. `to_cross` gives that to K_fu, from the basis."
         totals: Gradients = [None] * len(wanted)
         for rows in self.blocks:
-            basis, pullback = (
-                self.gram.block(rows, self.all_columns) if self.skips_solves else self._block(rows)
-            )
-            basis = basis.mT if self.skips_solves else basis
+            if self.skips_solves:
+                cross, pullback = self.gram.block(rows, self.all_columns)
+                basis = cross.mT
+            else:
+                basis, pullback = self._block(rows)
             G = to_cross(rows, basis).sum_to_size(basis.mT.shape)
             if any(wanted):
                 self.gram.accumulate(totals, pullback(G, wanted), wanted, rows, self.all_columns)
@@ -91,15 +92,14 @@ def _graph_is_retained() -> bool:
 def _plainly(
     operation: Callable[..., Any], gram: Gram, a: Any, b: Any, L: Any, *tensors: Any
 ) -> Any:
+    "`operation` on the whole of A, in plain torch."
     return operation(solve_lower(L, gram.formula(*tensors)[0].mT), a, b)
 
 # %% ../../nbs/api/solvers/02_inducing.ipynb #f7959db1
-def _twice_differentiable(ctx: Any, operation: Callable[..., Any], *upstream: Tensor) -> Gradients:
+def _twice_differentiable(ctx: Any, operation: Callable[..., Any], *upstream: Tensor) -> Any:
     plain, wanted = partial(_plainly, operation, ctx.projections.gram), ctx.needs_input_grad[1:]
-    return [
-        None,
-        *differentiate_plainly(plain, ctx.saved_tensors[-len(wanted) :], wanted, upstream),
-    ]
+    inputs = ctx.saved_tensors[-len(wanted) :]
+    return None, *differentiate_plainly(plain, inputs, wanted, upstream)
 
 # %% ../../nbs/api/solvers/02_inducing.ipynb #311b68cd
 def block_statistics(A: Tensor, w: Tensor | None, c: Tensor) -> tuple[Tensor, Tensor]:
@@ -119,8 +119,8 @@ def sum_statistics(blocks: Any, w: Tensor | None, c: Tensor) -> tuple[Tensor, Te
 
 # %% ../../nbs/api/solvers/02_inducing.ipynb #762ec1ca
 def _whole_statistics(A: Tensor, w: Tensor | None, c: Tensor) -> tuple[Tensor, Tensor]:
-    lower, b = block_statistics(A, w, c)
-    return mirror(lower), b
+    weighted = A if w is None else A * w.unsqueeze(-2)
+    return as_dtype(weighted @ A.mT, torch.float64), as_dtype(A @ c, torch.float64)
 
 # %% ../../nbs/api/solvers/02_inducing.ipynb #e19a82d3
 class _Statistics(torch.autograd.Function):
@@ -136,7 +136,7 @@ class _Statistics(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> Any:
         if torch.is_grad_enabled():
-            return tuple(_twice_differentiable(ctx, _whole_statistics, *upstream))
+            return _twice_differentiable(ctx, _whole_statistics, *upstream)
         Phi, b, w, c, L, *_ = ctx.saved_tensors
         _, wants_w, wants_c, _, *wanted = ctx.needs_input_grad
         G, to_b, projections = upstream[0] + upstream[0].mT, upstream[1], ctx.projections
@@ -159,13 +159,9 @@ class _Statistics(torch.autograd.Function):
             return solve_upper(L, product.sum_to_size(basis.mT.shape).mT).mT if late else product
 
         to_kernel = projections.pull(to_cross, wanted)
-        return (
-            None,
-            torch.cat(to_w, -1) if to_w else None,
-            torch.cat(to_c, -2) if to_c else None,
-            to_L,
-            *to_kernel,
-        )
+        all_to_w = torch.cat(to_w, -1) if to_w else None
+        all_to_c = torch.cat(to_c, -2) if to_c else None
+        return None, all_to_w, all_to_c, to_L, *to_kernel
 
 # %% ../../nbs/api/solvers/02_inducing.ipynb #7afa06e5
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
@@ -179,18 +175,16 @@ def statistics(
 ) -> tuple[Tensor, Tensor]:  # (..., M, M) and (..., M, P), in float64
     "Φ = A diag(w) Aᵀ and b = Ac."
     gram, inputs = projections.gram, (w, c, projections.L, *projections.gram.tensors)
-    if is_transformed():
+    if suits_autograd(gram):
         return _plainly(_whole_statistics, gram, *inputs)
     return _Statistics.apply(projections, *inputs)
 
 # %% ../../nbs/api/solvers/02_inducing.ipynb #2922388e
 def _change(S: Tensor | None) -> Tensor | None:
     "C = SSᵀ − I, or None for −I."
-    return (
-        None
-        if S is None
-        else add_to_diagonal(mirror(lower_product(S, S.mT, "lower")), S.new_tensor(-1))
-    )
+    if S is None:
+        return None
+    return add_to_diagonal(mirror(lower_product(S, S.mT, "lower")), S.new_tensor(-1))
 
 # %% ../../nbs/api/solvers/02_inducing.ipynb #ddc62ef3
 def _block_marginals(A: Tensor, m: Tensor, C: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
@@ -213,10 +207,8 @@ class _Marginals(torch.autograd.Function):
             loc, change, moved = _block_marginals(A, m, C)
             locs.append(loc)
             changes.append(change)
-            if (
-                projections.keeps
-                and math.prod(change.shape[:-1]) * math.prod(projections.gram.shape[-2:]) <= 2**23
-            ):
+            size = math.prod(change.shape[:-1]) * math.prod(projections.gram.shape[-2:])
+            if projections.keeps and size <= 2**23:
                 ctx.moved[rows.start] = moved
         ctx.save_for_backward(C, m, S, *rest)
         return torch.cat(locs, -2), torch.cat(changes, -1)
@@ -224,7 +216,7 @@ class _Marginals(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, to_loc: Tensor, g: Tensor) -> Any:
         if torch.is_grad_enabled():
-            return tuple(_twice_differentiable(ctx, _whole_marginals, to_loc, g))
+            return _twice_differentiable(ctx, _whole_marginals, to_loc, g)
         C, m, S, L, *_ = ctx.saved_tensors
         projections, twice, late = ctx.projections, 2 * g, bool(ctx.moved)
         sums: list[Any] = [0, 0]
@@ -238,12 +230,10 @@ class _Marginals(torch.autograd.Function):
                 sums[i] = share.add_(sums[i])
             if not late:
                 product = basis.mT @ right
+            elif _graph_is_retained():
+                product = ctx.moved[rows.start].clone()
             else:
-                product = (
-                    ctx.moved[rows.start].clone()
-                    if _graph_is_retained()
-                    else ctx.moved.pop(rows.start)
-                )
+                product = ctx.moved.pop(rows.start)
             product = product.mul_(weights.unsqueeze(-1)).sum_to_size(basis.mT.shape)
             product = solve_upper(L, product.mT).mT if late else product
             return _add_product(product, to_means, solved_m.mT)
@@ -252,16 +242,9 @@ class _Marginals(torch.autograd.Function):
         lower, to_m = (torch.as_tensor(total).to(L) for total in sums)
         twice_to_C = projections.from_basis(projections.from_basis(mirror(lower)).mT)
         to_m = projections.from_basis(to_m)
-        to_L = -(
-            lower_product(solved_C, twice_to_C).sum_to_size(L.shape) + solved_m @ to_m.mT
-        ).tril()
-        return (
-            None,
-            to_m,
-            None if S is None else lower_product(twice_to_C, S).tril(),
-            to_L,
-            *to_kernel,
-        )
+        to_S = None if S is None else lower_product(twice_to_C, S).tril()
+        by_C = lower_product(solved_C, twice_to_C).sum_to_size(L.shape)
+        return None, to_m, to_S, -(by_C + solved_m @ to_m.mT).tril(), *to_kernel
 
 # %% ../../nbs/api/solvers/02_inducing.ipynb #c70e679a
 def marginals(
@@ -271,6 +254,6 @@ def marginals(
 ) -> tuple[Tensor, Tensor]:  # (*batch, N, P) and (..., N)
     "The mean at each point, and the change to its prior variance."
     gram, inputs = projections.gram, (m, S, projections.L, *projections.gram.tensors)
-    if is_transformed():
+    if suits_autograd(gram):
         return _plainly(_whole_marginals, gram, *inputs)
     return _Marginals.apply(projections, *inputs)
