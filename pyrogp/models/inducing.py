@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from ..checks import as_inputs, is_transformed, match_inputs
 from ..linalg import row_blocks
 from .model import GPModel
+from ..streaming import tapered
 from ..team import gathered, ranks
 
 # %% ../../nbs/api/models/05_inducing.ipynb #2ce93483
@@ -64,7 +65,9 @@ class Inducing(GPModel):
         if count <= 2**13 or is_transformed():
             return [slice(0, count)], True
         lean = self._is_built_in
-        return row_blocks(count, 1 if lean else 1 + len(self.Xu) // 16, device=self.X.device), lean
+        even = row_blocks(count, 1 if lean else 1 + len(self.Xu) // 16, device=self.X.device)
+        # A little longer than even ones, so that the shrinking leaves no short chunk over.
+        return tapered(count, even[0].stop + min(8 * len(even), even[0].stop // 4)), lean
 
     def join_shards(self) -> None:
         "Take the first rank's inducing inputs, or if k-means placed them, cover all shards."
