@@ -9,9 +9,10 @@ __all__ = ['CompiledStepper']
 import math
 import time
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
 import pyro
 import torch
@@ -22,101 +23,208 @@ from .objective import Objective
 from .recording import Recording, record, refusal
 from .stepping import Stepper, adam_of, adam_update
 
-# %% ../nbs/api/27_compiling.ipynb #54f1d4c9
-def _compile(
-    recording: Recording, inputs: list[Tensor], settings: list[Any], states: list[list[Tensor]]
-) -> Any:
-    "A function of the inputs and the flattened `states`. The parameters come first."
-    from torch._inductor import compile
-    from torch._inductor.exc import InvalidCxxCompiler
-    from torch._subclasses import fake_tensor
-    from torch.fx.experimental.proxy_tensor import make_fx
+# %% ../nbs/api/27_compiling.ipynb #91584386
+def _with_update(
+    recording: Recording,
+    num_inputs: int,  # of the recording, whose first are the parameters
+    settings: list[dict[str, Any]],  # Adam's, for each parameter used; none for another optimizer
+) -> Callable[..., list[Tensor]]:
+    "A function of the inputs, the last good value of each parameter, and Adam's tensors for each."
 
     def step(*tensors: Tensor) -> list[Tensor]:
-        (loss, *gradients), rest = (
-            recording.graph(*tensors[: len(inputs)]),
-            iter(tensors[len(inputs) :]),
-        )
-        finite = sum((g.sum() for g in gradients), loss).isfinite()
-        for i, g, own, state in zip(recording.used, gradients, settings, states, strict=True):
-            old = [next(rest) for _ in state]  # the last good value, and then Adam's state
-            new = [tensors[i].clone()]
-            if own is not None:
-                old.insert(1, tensors[i])
-                new += adam_update(own, g, *old[1:])
-            for target, value in zip(old, new, strict=True):
-                target.copy_(torch.where(finite, value, target))
-        return [torch.where(finite, loss, math.nan), *(gradients if None in settings else [])]
+        loss, *gradients = recording.graph(*tensors[:num_inputs])
+        finite = sum((gradient.sum() for gradient in gradients), loss).isfinite()
+        loss = torch.where(finite, loss, math.nan)
 
-    tensors: Any = [*inputs, *(tensor for state in states for tensor in state)]
-    try:
-        with (
-            torch.no_grad(),
-            warnings.catch_warnings(action="ignore", category=FutureWarning),
-        ):  # torch's, about itself
-            graph = make_fx(step, tracing_mode="fake", _allow_non_fake_inputs=True)(*tensors)
-            return compile(graph, tensors, options=_OPTIONS)
-    except Exception as error:
-        if isinstance(
-            error,
-            fake_tensor.DynamicOutputShapeException | fake_tensor.DataDependentOutputException,
-        ):
-            raise refusal(
-                "a shape in it depends on a tensor's values, as with a boolean index. "
-                "poutine.mask can often take its place"
-            ) from error
-        if isinstance(getattr(error, "inner_exception", error), InvalidCxxCompiler):
-            raise RuntimeError(
-                "compile=True needs a C++ compiler, and none was found: install g++ or clang++, "
-                "or pass compile=False."
-            ) from error
-        raise
+        def write(target: Tensor, value: Tensor) -> None:
+            target.copy_(torch.where(finite, value, target))
 
+        parameters = [tensors[i] for i in recording.used]
+        rest = iter(tensors[num_inputs:])
+        for p in parameters:
+            write(next(rest), p)
+        if not settings:
+            return [loss, *gradients]  # for the optimizer to use, outside the compiled code
+        for p, gradient, own in zip(parameters, gradients, settings, strict=True):
+            old = [p, *islice(rest, 4)]  # with two moments, the count of steps and the rate
+            for target, value in zip(old, adam_update(own, gradient, *old), strict=True):
+                write(target, value)
+        return [loss]
 
+    return step
+
+# %% ../nbs/api/27_compiling.ipynb #763d1f9d
 _OPTIONS: Any = {
-    "fallback_random": True,
-    "cpp.min_chunk_size": 2**14,
-    "size_asserts": False,
+    "fallback_random": True,  # draw the random numbers that an eager step would
+    "cpp.min_chunk_size": 2**14,  # give no thread less work than it costs to start
+    "size_asserts": False,  # each variant sees only the shapes that it was compiled for
     "alignment_asserts": False,
 }
 
+# %% ../nbs/api/27_compiling.ipynb #54f1d4c9
+def _compile(step: Callable[..., list[Tensor]], tensors: Any) -> Any:
+    "`step` as machine code, for tensors of these shapes."
+    # These take seconds to import.
+    from torch._inductor import compile
+    from torch._inductor.exc import InvalidCxxCompiler
+    from torch._subclasses.fake_tensor import (
+        DataDependentOutputException,
+        DynamicOutputShapeException,
+    )
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    try:
+        with torch.no_grad(), warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)  # torch's, about itself
+            graph = make_fx(step, tracing_mode="fake", _allow_non_fake_inputs=True)(*tensors)
+            return compile(graph, tensors, options=_OPTIONS)
+    except (DataDependentOutputException, DynamicOutputShapeException) as error:
+        raise refusal(
+            "a shape in it depends on a tensor's values, as with a boolean index. "
+            "poutine.mask can often take its place"
+        ) from error
+    except Exception as error:
+        if not isinstance(getattr(error, "inner_exception", error), InvalidCxxCompiler):
+            raise
+        raise RuntimeError(
+            "compile=True needs a C++ compiler, and none was found: "
+            "install g++ or clang++, or pass compile=False."
+        ) from error
+
+# %% ../nbs/api/27_compiling.ipynb #2283a1b2
+class _Batch(NamedTuple):
+    "The arguments of one step, taken apart."
+
+    args: tuple[Any, ...]
+    leaves: Sequence[Any]
+    structure: Any  # None if the arguments are the leaves
+    tensors: list[Tensor]
+    kind: tuple[Any, ...]
+
+    def with_tensors(self, tensors: Sequence[Tensor]) -> Sequence[Any]:
+        "The same arguments, with these tensors in place of their own."
+        others = iter(tensors)
+        leaves = [next(others) if isinstance(leaf, Tensor) else leaf for leaf in self.leaves]
+        return leaves if self.structure is None else tree_unflatten(leaves, self.structure)
+
+# %% ../nbs/api/27_compiling.ipynb #415f9ca9
+def _take_apart(args: tuple[Any, ...]) -> _Batch:
+    leaves: Sequence[Any] = args
+    structure = None
+    if not all(isinstance(arg, Tensor | int | float | str | None) for arg in args):
+        leaves, structure = tree_flatten(args)  # which is slow, next to a compiled step
+        if any(leaf.__hash__ is None for leaf in leaves):
+            raise refusal(
+                "its batch holds an array or another object that can change, and not a tensor"
+            )
+    tensors = [leaf.detach().contiguous() for leaf in leaves if isinstance(leaf, Tensor)]
+    built_in = [
+        (leaf.shape, leaf.dtype, leaf.device) if isinstance(leaf, Tensor) else leaf
+        for leaf in leaves
+    ]
+    return _Batch(args, leaves, structure, tensors, (structure, *built_in))
+
+# %% ../nbs/api/27_compiling.ipynb #26d87687
+class _AdamTensors:
+    "An optimizer's state for one parameter, in the form that compiled code can update."
+
+    def __init__(self, state: dict[str, Any], settings: dict[str, Any]) -> None:
+        self.state, self.settings = state, settings
+        self.step = state["exp_avg"].new_zeros((), dtype=torch.float64)
+        self.rate = torch.zeros_like(self.step)
+        self.tensors = [state["exp_avg"], state["exp_avg_sq"], self.step, self.rate]
+
+    def take_over(self) -> None:
+        self.step.fill_(self.state["step"])
+        self.rate.fill_(self.settings["lr"])
+
+    def hand_back(self) -> None:
+        self.state["step"] += int(self.step) - self.state["step"]  # a tensor must stay one
+        if "lrd" in self.settings:  # ClippedAdam's rate decays
+            self.settings["lr"] = self.rate.item()
+
+# %% ../nbs/api/27_compiling.ipynb #f6b32ff8
+def _adam_tensors(optimizer: Any, parameters: list[Tensor]) -> list[_AdamTensors]:
+    "One for each parameter, or none unless plain Adam moves them all."
+    found = []
+    for p in parameters:
+        adam = adam_of(optimizer, p)
+        if adam is None:
+            return []
+        found.append(_AdamTensors(*adam))
+    return found
+
 # %% ../nbs/api/27_compiling.ipynb #7df0ecb5
 class _Variant:
-    def __init__(self, stepper: Stepper, loss: Any, tensors: list[Tensor]) -> None:
-        objective, self.seconds = stepper.objective, list[float]()
+    "The compiled step for one kind of batch."
+
+    def __init__(self, objective: Objective, optimizer: Any, batch: _Batch) -> None:
+        def loss(tensors: Sequence[Tensor]) -> Tensor:
+            return objective.loss(*batch.with_tensors(tensors))
+
         parameters = list(objective.parameters)
-        recording = record(loss, parameters, tensors)
-        self.recording, self.calls = recording, 0
-        self.used = [parameters[i] for i in recording.used]
-        adams: list[Any] = [adam_of(stepper.optimizer, p) for p in self.used]
-        self.adams: Any = [] if None in adams else adams
-        self.states = [[p.detach().clone()] for p in self.used]
-        for own, (state, _) in zip(self.states, self.adams, strict=False):
-            own += [
-                state["exp_avg"],
-                state["exp_avg_sq"],
-                *(own[0].new_zeros((), dtype=torch.float64) for _ in range(2)),
-            ]
-        self.before = [p.detach() for p in parameters]
-        self.after = [*recording.held, *(tensor for state in self.states for tensor in state)]
-        settings = [group for _, group in self.adams] or [None] * len(self.used)
-        self.function = _compile(
-            recording, [*self.before, *tensors, *recording.held], settings, self.states
-        )
+        self.recording = record(loss, parameters, batch.tensors)
+        self.values = [p.detach() for p in parameters]
+        self.used = [parameters[i] for i in self.recording.used]
+        self.good = [p.detach().clone() for p in self.used]  # their last good values
+        self.adams = _adam_tensors(optimizer, self.used)
+        self.state = self.good + [tensor for adam in self.adams for tensor in adam.tensors]
+
+        inputs = self.inputs(batch)
+        step = _with_update(self.recording, len(inputs), [adam.settings for adam in self.adams])
+        self.function = _compile(step, inputs + self.state)
+        self.calls = 0
+        self.seconds: list[float] = []  # of the first steps
+
+    def inputs(self, batch: _Batch) -> list[Tensor]:
+        "The recording's arguments."
+        return [*self.values, *batch.tensors, *self.recording.held]
 
     def take_over(self, objective: Objective) -> None:
-        for (*_, step, rate), (state, group) in zip(self.states, self.adams, strict=False):
-            step.fill_(state["step"])
-            rate.fill_(group["lr"])
+        for adam in self.adams:
+            adam.take_over()
         good = dict(objective.good or [])
-        good |= {p: own[0].copy_(good[p]) for p, own in zip(self.used, self.states, strict=True)}
+        for p, own in zip(self.used, self.good, strict=True):
+            good[p] = own.copy_(good[p])
         objective.good = list(good.items())
 
     def hand_back(self) -> None:
-        for (*_, step, rate), (state, group) in zip(self.states, self.adams, strict=False):
-            state["step"] += int(step) - state["step"]
-            if "lrd" in group:
-                group["lr"] = rate.item()
+        for adam in self.adams:
+            adam.hand_back()
+
+# %% ../nbs/api/27_compiling.ipynb #618ab940
+@contextmanager
+def _leaving_no_trace(buffers: list[Tensor]) -> Iterator[None]:
+    saved = [buffer.clone() for buffer in buffers]
+    try:
+        with torch.random.fork_rng(), pyro.validation_enabled(False):
+            yield
+    finally:
+        for buffer, value in zip(buffers, saved, strict=True):
+            buffer.data.copy_(value)
+
+# %% ../nbs/api/27_compiling.ipynb #3381f2bb
+def _check_recording(
+    variant: _Variant, objective: Objective, batch: _Batch, buffers: list[Tensor]
+) -> None:
+    "Refuse to go on if the Python code no longer gives the recording's loss."
+    with _leaving_no_trace(buffers):
+        recorded, *_ = variant.recording.graph(*variant.inputs(batch))
+    if not recorded.isfinite():  # the step itself will deal with that
+        return
+    with _leaving_no_trace(buffers):
+        loss = objective.loss(*batch.args).detach()
+    tolerance = torch.finfo(loss.dtype).eps ** (1 / 3)  # a third of the digits must agree
+    if (loss - recorded).abs() > tolerance * (1 + loss.abs()):
+        raise refusal(
+            "its loss has changed since it was recorded. "
+            "Pass each number that changes in the batch, as a tensor"
+        )
+
+# %% ../nbs/api/27_compiling.ipynb #12590aec
+_MOST_KINDS = 8
+_TIMINGS = 3  # of each way to take a step
+_SLOW = 1e-3  # seconds
 
 # %% ../nbs/api/27_compiling.ipynb #32650369
 class CompiledStepper(Stepper):
@@ -124,124 +232,71 @@ class CompiledStepper(Stepper):
 
     def __init__(self, optimizer: Any, objective: Objective) -> None:
         super().__init__(optimizer, objective)
-        self.variants: dict[Any, _Variant | None] = {}
+        self.variants: dict[Any, _Variant | None] = {}  # None where the eager step is faster
         self.active: _Variant | None = None
-        module = objective.module
-        self.buffers = (
-            [part._buffers for part in module.modules() if part._buffers]
-            if isinstance(module, nn.Module)
-            else []
-        )
+        modules = objective.module.modules() if isinstance(objective.module, nn.Module) else ()
+        self.buffer_tables = [module._buffers for module in modules if module._buffers]
 
     def step(self, args: Iterable[Any]) -> float:
-        leaves, spec, tensors, key = self._split(tuple(args))
+        batch = _take_apart(tuple(args))
+        buffers = [b for table in self.buffer_tables for b in table.values() if b is not None]
+        key = (*batch.kind, *map(id, buffers))  # a buffer that was replaced needs a new recording
         if key not in self.variants:
-            loss = self._eager(args)
-            self.variants[key] = self._new_variant(leaves, spec, tensors)
+            loss = self._eager(batch)
+            self.variants[key] = self._new_variant(batch, buffers)
             return loss
-        if (variant := self.variants[key]) is None:
-            return self._eager(args)
+        variant = self.variants[key]
+        if variant is None:
+            return self._eager(batch)
         variant.calls += 1
-        if variant.calls & (variant.calls - 1) == 0:
-            self._check(variant, tensors, args)
-        if len(variant.seconds) >= 6:
-            return self._compiled(variant, tensors, args)
-        slow, start = (
-            len(variant.seconds) >= 3 and min(variant.seconds[:3]) > 1e-3,
-            time.perf_counter(),
-        )
-        loss = self._eager(args) if slow else self._compiled(variant, tensors, args)
-        variant.seconds.append(time.perf_counter() - start)
-        if slow and variant.seconds[-1] < min(variant.seconds[:3]):
-            self.variants[key] = None
-        return loss
+        if variant.calls.bit_count() == 1:  # a power of two
+            _check_recording(variant, self.objective, batch, buffers)
+        if len(variant.seconds) < 2 * _TIMINGS:
+            return self._timed(key, variant, batch)
+        return self._compiled(variant, batch)
 
-    def _split(self, args: tuple[Any, ...]) -> tuple[Sequence[Any], Any, list[Tensor], Any]:
-        "A batch's leaves, its structure, its tensors, and all about it that is not an input."
-        flat = all(isinstance(arg, Tensor | int | float | str | None) for arg in args)
-        leaves, spec = (args, None) if flat else tree_flatten(args)
-        tensors = [leaf.detach().contiguous() for leaf in leaves if isinstance(leaf, Tensor)]
-        key = [
-            (leaf.shape, leaf.dtype, leaf.device) if isinstance(leaf, Tensor) else leaf
-            for leaf in leaves
-        ]
-        if not flat and any(leaf.__hash__ is None for leaf in leaves):
+    def _new_variant(self, batch: _Batch, buffers: list[Tensor]) -> _Variant:
+        if len(self.variants) >= _MOST_KINDS:
             raise refusal(
-                "its batch holds an array or another object that can change, and not a tensor"
-            )
-        return (
-            leaves,
-            spec,
-            tensors,
-            (spec, *key, *(id(tensor) for table in self.buffers for tensor in table.values())),
-        )
-
-    def _new_variant(self, leaves: Sequence[Any], spec: Any, tensors: list[Tensor]) -> _Variant:
-        if len(self.variants) >= 8:
-            raise refusal(
-                "its batches come in more than eight kinds. Pad them to one shape, and pass "
-                "numbers that change as tensors"
+                f"its batches come in more than {_MOST_KINDS} kinds. "
+                "Pad them to one shape, and pass numbers that change as tensors"
             )
         if isinstance(self.optimizer, torch.optim.LBFGS):
             raise refusal("L-BFGS decides by the values of the loss how often to evaluate it")
+        with _leaving_no_trace(buffers):
+            return _Variant(self.objective, self.optimizer, batch)
 
-        def loss(inputs: Sequence[Tensor]) -> Tensor:
-            given = iter(inputs)
-            args = [next(given) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-            return self.objective.loss(*(args if spec is None else tree_unflatten(args, spec)))
+    def _timed(self, key: Any, variant: _Variant, batch: _Batch) -> float:
+        "Time compiled steps, and then eager ones if those were slow. Drop a variant that loses."
+        compiled_seconds = min(variant.seconds[:_TIMINGS], default=0.0)
+        try_eager = len(variant.seconds) >= _TIMINGS and compiled_seconds > _SLOW
+        start = time.perf_counter()
+        loss = self._eager(batch) if try_eager else self._compiled(variant, batch)
+        variant.seconds.append(time.perf_counter() - start)
+        if try_eager and variant.seconds[-1] < compiled_seconds:
+            self.variants[key] = None
+        return loss
 
-        with self._as_no_step():
-            return _Variant(self, loss, tensors)
-
-    @contextmanager
-    def _as_no_step(self) -> Iterator[None]:
-        "Run the model, and leave the random numbers and any running means as they were."
-        saved = [
-            (tensor, tensor.clone())
-            for table in self.buffers
-            for tensor in table.values()
-            if tensor is not None
-        ]
-        try:
-            with torch.random.fork_rng(), pyro.validation_enabled(False):
-                yield
-        finally:
-            for tensor, value in saved:
-                tensor.data.copy_(value)
-
-    def _check(self, variant: _Variant, tensors: list[Tensor], args: Iterable[Any]) -> None:
-        "Refuse to go on if the Python code no longer gives the recording's loss."
-        with self._as_no_step():
-            recorded = variant.recording.graph(*variant.before, *tensors, *variant.recording.held)[
-                0
-            ]
-        with self._as_no_step():
-            now = self.objective.loss(*args).detach() if recorded.isfinite() else recorded
-        if (now - recorded).abs() > torch.finfo(now.dtype).eps ** (1 / 3) * (1 + now.abs()):
-            raise refusal(
-                "its loss has changed since it was recorded. Pass each number that changes in the "
-                "batch, as a tensor"
-            )
-
-    def _compiled(self, variant: _Variant, tensors: list[Tensor], args: Iterable[Any]) -> float:
+    def _compiled(self, variant: _Variant, batch: _Batch) -> float:
         if variant is not self.active:
             self.close()
             variant.take_over(self.objective)
             self.active = variant
-        loss, *gradients = variant.function(*variant.before, *tensors, *variant.after)
-        if math.isnan(value := loss.item()):
-            return self._eager(args)
-        if gradients:
+        loss, *gradients = variant.function(*variant.inputs(batch), *variant.state)
+        value = loss.item()
+        if math.isnan(value):
+            return self._eager(batch)
+        if gradients:  # the optimizer is not part of the compiled code
             for p in self.objective.parameters:
                 p.grad = None
             for p, gradient in zip(variant.used, gradients, strict=True):
                 p.grad = gradient.contiguous()
-            self.update(loss, args)
+            self.update(loss, batch.args)
         return value
 
-    def _eager(self, args: Iterable[Any]) -> float:
+    def _eager(self, batch: _Batch) -> float:
         self.close()
-        return super().step(args)
+        return super().step(batch.args)
 
     def close(self) -> None:
         if self.active is not None:

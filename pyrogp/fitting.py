@@ -9,8 +9,9 @@ __all__ = ['FitReport', 'fit']
 import math
 import time
 import warnings
+from collections import deque
 from collections.abc import Callable, Generator
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from statistics import fmean
@@ -20,7 +21,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .lbfgs import Point, lbfgs
+from .lbfgs import Pair, Point, lbfgs, new_memory
 from .objective import Objective, numerical_cause, progress_bar
 from .plan import Plan
 from .sharding import ShardedObjective, sharded
@@ -54,115 +55,241 @@ def _or_infinity(function: Callable[[], float]) -> float:
         return math.inf
     return value if math.isfinite(value) else math.inf
 
-# %% ../nbs/api/24_fitting.ipynb #4179c43a
-def _choose_start(objective: Objective, plan: Plan, args: tuple[Any, ...]) -> None:
-    def loss_at(start: Callable[[], None]) -> float:
-        start()
-        objective.share()
-        if plan.solve is not None:
-            plan.solve(True)
-        with torch.no_grad(), torch.random.fork_rng([]):  # the same draws for every candidate
-            return objective.combine(objective.loss(*args)).item()
-
-    count = min(gathered(len(plan.starts)))  # all ranks must try equally many
-    starts = [*plan.starts[: count - 1], plan.starts[-1]] if count else []
-    best = starts[-1] if starts else None
-    try:
-        best = min(starts, key=lambda start: _or_infinity(lambda: loss_at(start)), default=None)
-    finally:
-        if best is not None:
-            best()
+# %% ../nbs/api/24_fitting.ipynb #9047f152
+def _begin_here(objective: Objective, plan: Plan) -> None:
+    "Give all ranks the present parameters, and solve for the rest from scratch."
     objective.share()
     if plan.solve is not None:
         plan.solve(True)
 
-# %% ../nbs/api/24_fitting.ipynb #8f12a91d
-def _descend(
-    objective: Objective, plan: Plan, args: tuple[Any, ...], tolerance: float, memory: Any = None
-) -> Generator[float, None, str | None]:
-    "Yield the loss at each step. Return None on convergence, and else what went wrong."
-    solved, scales, settled = set(plan.solved), plan.scales(), True
-    mixed, directions = plan.directions() or ([], torch.zeros(0, 0))
-    apart = solved | set(mixed)
-    free = mixed + [p for p in objective.parameters if p not in apart and p.isfinite().all()]
-    sizes = [p.numel() for p in free]
+# %% ../nbs/api/24_fitting.ipynb #4179c43a
+def _choose_start(objective: Objective, plan: Plan, args: tuple[Any, ...]) -> None:
+    "Set the parameters to the best of the plan's starts."
 
-    def flat(tensors: list[Tensor]) -> np.ndarray:
-        return np.concatenate([np.zeros(0), *(t.numpy(force=True).ravel() for t in tensors)])
+    def loss_at(start: Callable[[], None]) -> float:
+        start()
+        _begin_here(objective, plan)
+        with torch.no_grad(), torch.random.fork_rng([]):  # the same draws for every candidate
+            return objective.combine(objective.loss(*args)).item()
 
-    origin, scale = flat(free), flat([torch.ones_like(p) * scales.get(p, 1) for p in free])
-    block, split, latest = directions.numpy(force=True), len(directions), np.zeros(len(origin))
-    scale, block = agreed((scale, block))
-    if memory is None or not np.allclose(memory["scale"], scale, rtol=0.1, atol=0):
-        memory = {"scale": scale}
+    count = min(gathered(len(plan.starts)))  # all ranks must try equally many
+    if count > 0:
+        *others, restore = plan.starts
+        starts = [*others[: count - 1], restore]
+        best = restore  # in case of an error or an interrupt
+        try:
+            best = min(starts, key=lambda start: _or_infinity(partial(loss_at, start)))
+        finally:
+            best()
+    _begin_here(objective, plan)
 
-    def natural(vector: np.ndarray, matrix: np.ndarray) -> np.ndarray:
-        return np.concatenate([matrix @ vector[:split], (scale * vector)[split:]])
+# %% ../nbs/api/24_fitting.ipynb #57cfd405
+def _flat(tensors: list[Tensor]) -> np.ndarray:
+    "The numbers of some tensors, or of none, as one float64 vector."
+    return np.concatenate([np.zeros(0), *(tensor.numpy(force=True).ravel() for tensor in tensors)])
 
-    def loss_at(x: np.ndarray) -> float:
-        nonlocal settled, latest
-        latest = x * math.nan  # until the work is done
-        for p, values in zip(
-            free, torch.from_numpy(origin + natural(x, block)).split(sizes), strict=False
-        ):
+# %% ../nbs/api/24_fitting.ipynb #86927048
+class _Coordinates:
+    "The map between x and the parameters that the plan does not solve for."
+
+    def __init__(self, objective: Objective, plan: Plan) -> None:
+        scales = plan.scales()
+        together, block = plan.directions() or ([], torch.zeros(0, 0))
+        taken = {*plan.solved, *together}
+        others = [p for p in objective.parameters if p not in taken and p.isfinite().all()]
+        self.parameters = together + others
+        self.sizes = [p.numel() for p in self.parameters]
+        self.origin = _flat(self.parameters)
+        diagonal = _flat([torch.ones_like(p) * scales.get(p, 1) for p in self.parameters])
+        self.diagonal, self.block = agreed((diagonal, block.numpy(force=True)))
+
+    def _times(self, block: np.ndarray, vector: np.ndarray) -> np.ndarray:
+        split = len(block)
+        return np.concatenate([block @ vector[:split], (self.diagonal * vector)[split:]])
+
+    def move_to(self, x: np.ndarray) -> None:
+        theta = torch.from_numpy(self.origin + self._times(self.block, x))
+        for p, values in zip(self.parameters, theta.split(self.sizes), strict=False):
             p.data.copy_(values.view(p.shape))
-        settled = plan.solve is None or plan.solve(False)
-        loss, latest = objective.evaluate(*args).item(), x
-        return loss
 
-    def evaluate(x: np.ndarray) -> Point:
-        value = _or_infinity(lambda: loss_at(x))
-        gradient = flat([torch.zeros_like(p) if p.grad is None else p.grad for p in free])
-        return Point(x, value, natural(gradient, block.T))
+    def gradient(self) -> np.ndarray:
+        "The gradient to x, from those that the parameters hold."
+        gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in self.parameters]
+        return self._times(self.block.T, _flat(gradients))
 
-    best = evaluate(latest)
-    search = lbfgs(evaluate, best, tolerance, plan.resolution, memory)
+# %% ../nbs/api/24_fitting.ipynb #377c9847
+class _FlatLoss:
+    "The loss as a function of x, in the form that L-BFGS wants."
+
+    def __init__(self, objective: Objective, plan: Plan, args: tuple[Any, ...]) -> None:
+        self.objective, self.plan, self.args = objective, plan, args
+        self.coordinates = _Coordinates(objective, plan)
+        self.x = np.zeros_like(self.coordinates.origin)  # where the model is now
+        self.settled = True  # whether the plan's `solve` got there
+
+    def value(self, x: np.ndarray) -> float:
+        self.x = np.full_like(x, math.nan)  # nowhere, if what follows is cut short
+        self.coordinates.move_to(x)
+        self.settled = self.plan.solve is None or self.plan.solve(False)
+        value = self.objective.evaluate(*self.args).item()
+        self.x = x
+        return value
+
+    def __call__(self, x: np.ndarray) -> Point:
+        value = _or_infinity(partial(self.value, x))
+        return Point(x, value, self.coordinates.gradient())
+
+# %% ../nbs/api/24_fitting.ipynb #4ae29a6d
+def _search(loss: _FlatLoss, tolerance: float, memory: deque[Pair]) -> Generator[float, None, bool]:
+    "Yield the loss at each step of one run of L-BFGS, and return whether it converged."
+    best = loss(loss.x)
+    points = lbfgs(loss, best, tolerance, loss.plan.resolution, memory)
     try:
         while True:
             yield best.value
-            best = next(search)
+            best = next(points)
     except StopIteration as end:
-        converged = end.value
+        return end.value
     finally:
-        if not np.array_equal(latest, best.x):
-            loss_at(best.x)
-    if any(gathered(plan.refine())):
-        return (yield from _descend(objective, plan, args, tolerance, memory))
-    if not all(gathered(settled)):
+        if not np.array_equal(loss.x, best.x):
+            loss.value(best.x)
+
+# %% ../nbs/api/24_fitting.ipynb #d0409954
+# Yields the loss at each step. Returns None on convergence, and else what went wrong.
+_Steps = Generator[float, None, str | None]
+
+# %% ../nbs/api/24_fitting.ipynb #8f12a91d
+def _descend(objective: Objective, plan: Plan, args: tuple[Any, ...], tolerance: float) -> _Steps:
+    "Minimize a loss that is the same each time."
+    memory, memory_units = None, np.zeros(0)
+    while True:
+        loss = _FlatLoss(objective, plan, args)
+        units = loss.coordinates.diagonal
+        if memory is None or not np.allclose(memory_units, units, rtol=0.1, atol=0):
+            memory, memory_units = new_memory(len(units)), units
+        converged = yield from _search(loss, tolerance, memory)
+        if not any(gathered(plan.refine())):
+            break
+    if not all(gathered(loss.settled)):
         return "the variational belief did not settle, as can happen with heavy-tailed noise."
     return None if converged else "no step lowers the loss, though its gradient is not zero."
 
+# %% ../nbs/api/24_fitting.ipynb #61c4a5c8
+_FIRST_RATE = 0.05  # in natural steps
+_WINDOW = 50
+_FAILURES = 3
+_FALLS = 4
+
+# %% ../nbs/api/24_fitting.ipynb #cdf09fcf
+def _window(
+    objective: Objective, optimizer: torch.optim.Optimizer, args: tuple[Any, ...]
+) -> Generator[float, None, float]:
+    "Yield the losses of one window, and return their mean. Undo a step that breaks the loss."
+    losses = []
+    for _ in range(_WINDOW):
+        loss = _or_infinity(lambda: objective.evaluate(*args).item())
+        if loss == math.inf:
+            objective.restore()
+            return math.inf
+        optimizer.step()
+        losses.append(loss)
+        yield loss
+    return fmean(losses)
+
+# %% ../nbs/api/24_fitting.ipynb #d46ee8dc
+def _adam(objective: Objective, plan: Plan) -> torch.optim.Adam:
+    "Adam, with a learning rate in each parameter's own unit."
+    scales = plan.scales()
+    groups = []
+    for p in objective.parameters:
+        unit = float(scales[p].min()) if p in scales else 1.0
+        groups.append({"params": [p], "lr": _FIRST_RATE * unit})
+    return torch.optim.Adam(groups or [torch.zeros(1)], betas=(0.9, 0.99))  # it refuses to be empty
+
 # %% ../nbs/api/24_fitting.ipynb #48d0e28e
-def _anneal(
-    objective: Objective, plan: Plan, args: tuple[Any, ...], tolerance: float
-) -> Generator[float, None, str | None]:
-    "The same, for a loss that is random."
-    scales, rate = plan.scales(), 0.05
-    groups = [
-        {"params": [p], "lr": rate * float(scales[p].min()) if p in scales else rate}
-        for p in objective.parameters
-    ]
-    optimizer = torch.optim.Adam(groups or [torch.zeros(1)], betas=(0.9, 0.99))
-    for _ in range(4):
+def _anneal(objective: Objective, plan: Plan, args: tuple[Any, ...], tolerance: float) -> _Steps:
+    "Minimize a loss that is random."
+    optimizer = _adam(objective, plan)
+    for _ in range(_FALLS):
         record, failures = math.inf, 0
-        while failures < 3:
-            window = []
-            for _ in range(50):
-                loss = _or_infinity(lambda: objective.evaluate(*args).item())
-                if loss == math.inf:
-                    objective.restore()
-                    failures = 3
-                    break
-                optimizer.step()
-                window.append(loss)
-                yield loss
-            mean = fmean(window or [math.inf])
-            record, failures = (
-                (mean, 0) if mean < record - tolerance and failures < 3 else (record, failures + 1)
-            )
+        while failures < _FAILURES:
+            mean = yield from _window(objective, optimizer, args)
+            if mean == math.inf:
+                break
+            if mean < record - tolerance:
+                record, failures = mean, 0
+            else:
+                failures += 1
         for group in optimizer.param_groups:
             group["lr"] /= 4
-    return None if len(window) == 50 else "the loss is not finite, even at a small learning rate."
+    return None if mean < math.inf else "the loss is not finite, even at a small learning rate."
+
+# %% ../nbs/api/24_fitting.ipynb #65e2f3b2
+def _needs_adam(objective: Objective, plan: Plan, args: tuple[Any, ...]) -> bool:
+    "Whether the loss is random, or has parameters that only one rank holds."
+    first = objective.evaluate(*args)
+    if plan.loss is None:  # a plan's own loss is never random
+        second = objective.evaluate(*args)
+        if (first - second).abs().item() > plan.resolution:
+            return True
+    return isinstance(objective, ShardedObjective) and bool(objective.private)
+
+# %% ../nbs/api/24_fitting.ipynb #c9145c2a
+def _run(steps: _Steps, max_steps: int) -> tuple[list[float], str | None]:
+    "Take the steps. Return their losses, and what went wrong if anything did."
+    losses: list[float] = []
+    try:
+        with progress_bar(None) as show:
+            while len(losses) <= max_steps:
+                losses.append(next(steps))
+                show(losses[-1])
+        return losses, f"it was still improving after max_steps={max_steps}."
+    except StopIteration as end:
+        return losses, end.value
+    except KeyboardInterrupt:
+        if ranks() > 1:
+            raise
+        return losses, "it was interrupted."
+    finally:
+        steps.close()
+
+# %% ../nbs/api/24_fitting.ipynb #1d8dc548
+def _optimize(
+    objective: Objective, plan: Plan, args: tuple[Any, ...], tolerance: float, max_steps: int
+) -> tuple[float, list[float], str | None]:
+    "The final loss, the loss at each step, and what went wrong if anything did."
+    _choose_start(objective, plan, args)
+    use_adam = _needs_adam(objective, plan, args)
+    if use_adam:
+        steps = _anneal(objective, plan, args, tolerance)
+    else:
+        objective.penalty = plan.penalty
+        steps = _descend(objective, plan, args, tolerance)
+    losses, trouble = _run(steps, max_steps)
+    if trouble is None:
+        doubts = [doubt for doubt in gathered(plan.doubt()) if doubt]
+        trouble = doubts[0] if doubts else None
+    if use_adam:
+        loss = fmean(losses[-_WINDOW:]) if losses else math.inf
+    else:
+        loss = objective.combine(objective.loss(*args)).item()  # which has no penalty
+    return loss, losses, trouble
+
+# %% ../nbs/api/24_fitting.ipynb #9950094c
+def _planning(module: Any, args: Any, kwargs: Any) -> AbstractContextManager[Plan]:
+    "The module's plan, or an empty one."
+    return module.fit_plan(*args, **kwargs) if hasattr(module, "fit_plan") else nullcontext(Plan())
+
+# %% ../nbs/api/24_fitting.ipynb #19a3eb41
+def _objective(module: Any, plan: Plan, kwargs: dict[str, Any], distributed: bool) -> Objective:
+    "The objective of a fit, with any keyword arguments bound to its model and its guide."
+    kind = ShardedObjective if distributed else Objective
+    objective = kind(module, plan.loss)
+    objective.planned = plan.loss is not None
+    if kwargs:
+        objective.model = partial(objective.model, **kwargs)
+        objective.guide = partial(objective.guide, **kwargs)
+    return objective
 
 # %% ../nbs/api/24_fitting.ipynb #39d80af2
 @torch.inference_mode(False)
@@ -179,65 +306,24 @@ def fit(
         raise ValueError(
             f"max_steps is {max_steps} and tolerance is {tolerance}: pass positive numbers."
         )
-    started, losses = time.perf_counter(), list[float]()
-    planning = getattr(module, "fit_plan", lambda *_, **__: nullcontext(Plan()))
-    with sharded(module, distributed), planning(*args, **kwargs) as plan:
-        plan.size, plan.resolution = (sum(gathered(own)) for own in (plan.size, plan.resolution))
-        objective = (ShardedObjective if distributed else Objective)(module, plan.loss)
-        objective.planned = plan.loss is not None
-        if kwargs:
-            objective.model, objective.guide = (
-                partial(f, **kwargs) for f in (objective.model, objective.guide)
-            )
-        _choose_start(objective, plan, args)
-        first = objective.evaluate(*args)
-        random = (
-            plan.loss is None and (first - objective.evaluate(*args)).abs().item() > plan.resolution
-        )
-        random = random or bool(getattr(objective, "private", ()))  # L-BFGS needs all on one rank
-        objective.penalty = None if random else plan.penalty
-        steps = (_anneal if random else _descend)(
-            objective, plan, args, tolerance * max(1, plan.size / 1000)
-        )
-        trouble = _run(steps, losses, max_steps) or next(filter(None, gathered(plan.doubt())), None)
-        objective.penalty = None
-        loss = (
-            fmean(losses[-50:] or [math.inf])
-            if random
-            else objective.combine(objective.loss(*args)).item()
-        )
+    started = time.perf_counter()
+    with sharded(module, distributed), _planning(module, args, kwargs) as plan:
+        plan.size = sum(gathered(plan.size))
+        plan.resolution = sum(gathered(plan.resolution))
+        tolerance = tolerance * max(1, plan.size / 1000)
+        objective = _objective(module, plan, kwargs, distributed)
+        loss, losses, trouble = _optimize(objective, plan, args, tolerance, max_steps)
     objective.finish()
-    message = "Converged." if trouble is None else f"Did not converge: {trouble}"
+    verdict = "Converged." if trouble is None else f"Did not converge: {trouble}"
     report = FitReport(
-        trouble is None,
-        message + plan.remark,
-        loss,
-        len(losses) - 1,
-        time.perf_counter() - started,
-        losses,
+        converged=trouble is None,
+        message=verdict + plan.remark,
+        loss=loss,
+        steps=len(losses) - 1,
+        seconds=time.perf_counter() - started,
+        losses=losses,
     )
     if not report.converged:
-        warnings.warn(
-            f"{report} The model keeps the values that it reached.", RuntimeWarning, stacklevel=3
-        )
+        message = f"{report} The model keeps the values that it reached."
+        warnings.warn(message, RuntimeWarning, stacklevel=3)  # 2 would be the decorator
     return report
-
-# %% ../nbs/api/24_fitting.ipynb #c9145c2a
-def _run(
-    steps: Generator[float, None, str | None], losses: list[float], max_steps: int
-) -> str | None:
-    "Take the steps, noting their losses, and say what went wrong if anything did."
-    try:
-        with progress_bar(None) as show:
-            while len(losses) <= max_steps:
-                losses.append(next(steps))
-                show(losses[-1])
-        return f"it was still improving after max_steps={max_steps}."
-    except StopIteration as end:
-        return end.value
-    except KeyboardInterrupt:
-        if ranks() > 1:
-            raise
-        return "it was interrupted."
-    finally:
-        steps.close()

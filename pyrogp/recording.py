@@ -8,6 +8,7 @@ __all__ = ['refusal', 'Recording', 'record']
 # %% ../nbs/api/26_recording.ipynb #b7554ab4
 import sys
 from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any, NamedTuple
 
 import pyro
@@ -20,8 +21,8 @@ def refusal(cause: str) -> ValueError:
     "The error for a step that cannot be compiled."
     return ValueError(f"This step cannot be compiled: {cause}. Change that, or pass compile=False.")
 
-
-_READS = {
+# %% ../nbs/api/26_recording.ipynb #cdcbfcbf
+_READS = {  # the methods by which a tensor's value reaches Python
     "__bool__",
     "__int__",
     "__float__",
@@ -34,56 +35,83 @@ _READS = {
     "is_nonzero",
 }
 
+# %% ../nbs/api/26_recording.ipynb #4230323b
+def _outside_libraries(frame: Any) -> FrameType:
+    "This frame, or the nearest of its callers that belongs to neither torch nor NumPy."
+    while frame.f_globals.get("__name__", "").partition(".")[0] in ("torch", "numpy"):
+        frame = frame.f_back
+    return frame
 
+# %% ../nbs/api/26_recording.ipynb #07ba7e45
 class _NoValues(TorchFunctionMode):
+    "Sees every call to torch, and refuses those that read a tensor's value."
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         if name == "item":
             return args[0].detach().reshape(())
-        if name in _READS or name == "register_hook":
-            frame: Any = sys._getframe(1)
-            while frame.f_globals.get("__name__", "").partition(".")[0] in ("torch", "numpy"):
-                frame = frame.f_back
-            if frame.f_code.co_name in ("warn_if_nan", "warn_if_inf"):
+        if name in _READS or name == "register_hook":  # by which Pyro checks a gradient
+            caller = _outside_libraries(sys._getframe(1))
+            if caller.f_code.co_name in ("warn_if_nan", "warn_if_inf"):
                 return False
-        if name in _READS:
-            raise refusal(
-                f"its control flow depends on a tensor's value, at line {frame.f_lineno} of "
-                f"{frame.f_code.co_filename}. torch.where can often take the place of a branch"
-            )
+            if name in _READS:
+                raise refusal(
+                    "its control flow depends on a tensor's value, "
+                    f"at line {caller.f_lineno} of {caller.f_code.co_filename}. "
+                    "torch.where can often take the place of a branch"
+                )
         return func(*args, **(kwargs or {}))
+
+# %% ../nbs/api/26_recording.ipynb #d5a1ce53
+def _are_alike(graph: Any, other: Any) -> bool:
+    "Whether two recordings have the same operations and equal constants."
+    if graph.code != other.code:
+        return False
+    for node in graph.graph.find_nodes(op="get_attr"):
+        own, twin = getattr(graph, node.target), getattr(other, node.target)
+        if own is twin:
+            continue
+        if own.shape != twin.shape or not own.allclose(twin, rtol=0, atol=0, equal_nan=True):
+            return False
+    return True
+
+# %% ../nbs/api/26_recording.ipynb #69251848
+def _lift_shared(graph: Any, other: Any) -> list[Tensor]:
+    "Turn the tensors that two recordings share into inputs of the first, and return them."
+    last_input = graph.graph.find_nodes(op="placeholder")[-1]
+    inputs: dict[str, Any] = {}  # the new input for each attribute of the graph
+    for node in graph.graph.find_nodes(op="get_attr"):
+        constant = getattr(graph, node.target)
+        if not (isinstance(constant, Tensor) and constant is getattr(other, node.target)):
+            continue
+        if node.target not in inputs:
+            with graph.graph.inserting_after(last_input):
+                last_input = graph.graph.placeholder(f"held_{len(inputs)}")
+            inputs[node.target] = last_input
+        node.replace_all_uses_with(inputs[node.target])
+        graph.graph.erase_node(node)
+    graph.recompile()
+    return [getattr(graph, attribute).detach() for attribute in inputs]
 
 # %% ../nbs/api/26_recording.ipynb #08a9e6fd
 class Recording(NamedTuple):
+    "One step, as a graph of tensor operations."
+
     graph: Any  # from (*parameters, *tensors, *held) to the loss and the gradients of `used`
     used: list[int]  # the positions of the parameters that have a gradient
     held: list[Tensor]
 
+# %% ../nbs/api/26_recording.ipynb #526bd0b1
+def _trace(step: Callable[..., Any], parameters: list[Tensor], tensors: list[Tensor]) -> Any:
+    "The graph of one run of `step`, on copies of the `tensors`."
+    from torch.fx.experimental.proxy_tensor import make_fx  # slow to import
 
-def _lift_shared(graph: Any, other: Any) -> list[Tensor]:
-    "Turn the tensors that two recordings share into inputs of the first, and return them."
-    held: dict[str, tuple[Any, Tensor]] = {}
-    same, last = graph.code == other.code, graph.graph.find_nodes(op="placeholder")[-1]
-    for node in graph.graph.find_nodes(op="get_attr") if same else []:
-        own, twin = getattr(graph, node.target), getattr(other, node.target)
-        if own is not twin:
-            same &= own.shape == twin.shape and torch.allclose(
-                own, twin, rtol=0, atol=0, equal_nan=True
-            )
-        elif isinstance(own, Tensor):
-            if node.target not in held:
-                with graph.graph.inserting_after(last):
-                    last = graph.graph.placeholder(f"held_{len(held)}")
-                held[node.target] = last, own.detach()
-            node.replace_all_uses_with(held[node.target][0])
-            graph.graph.erase_node(node)
-    if not same:
-        raise refusal(
-            "it differs from one run to the next, through a counter or random numbers that are "
-            "not torch's"
-        )
-    graph.recompile()
-    return [tensor for _, tensor in held.values()]
+    try:
+        return make_fx(step)(*parameters, *map(torch.clone, tensors))
+    except RuntimeError as error:
+        if "data-dependent" not in str(error):
+            raise
+        raise refusal("its control flow depends on a tensor's value") from error
 
 # %% ../nbs/api/26_recording.ipynb #e473ea53
 def record(
@@ -92,8 +120,6 @@ def record(
     tensors: list[Tensor],
 ) -> Recording:
     "The operations of a loss and its gradients. It uses up no random numbers."
-    from torch.fx.experimental.proxy_tensor import make_fx
-
     used: list[int] = []
 
     def step(*inputs: Tensor) -> list[Tensor]:
@@ -101,20 +127,19 @@ def record(
             value = loss(inputs[len(parameters) :])
         if not (isinstance(value, Tensor) and value.requires_grad):
             raise refusal(
-                "loss_fn does not return a differentiable tensor, as "
-                "Trace_ELBO().differentiable_loss does"
+                "loss_fn does not return a differentiable tensor, "
+                "as Trace_ELBO().differentiable_loss does"
             )
         gradients = torch.autograd.grad(value, parameters, allow_unused=True)
         used[:] = [i for i, gradient in enumerate(gradients) if gradient is not None]
         return [value.detach(), *(gradients[i] for i in used)]
 
     with pyro.validation_enabled(False), torch.random.fork_rng():
-        try:
-            graph, other = (
-                make_fx(step)(*parameters, *map(torch.clone, tensors)) for _ in range(2)
-            )
-        except RuntimeError as error:
-            if "data-dependent" not in str(error):
-                raise
-            raise refusal("its control flow depends on a tensor's value") from error
+        graph = _trace(step, parameters, tensors)
+        other = _trace(step, parameters, tensors)
+    if not _are_alike(graph, other):
+        raise refusal(
+            "it differs from one run to the next, "
+            "through a counter or random numbers that are not torch's"
+        )
     return Recording(graph, used, _lift_shared(graph, other))

@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['sharded', 'ShardedObjective']
 
-# %% ../nbs/api/28_sharding.ipynb #8cc9c700
-from collections.abc import Iterator
+# %% ../nbs/api/28_sharding.ipynb #00ec461c
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -37,34 +37,36 @@ def sharded(module: Any, distributed: bool) -> Iterator[None]:
 
 # %% ../nbs/api/28_sharding.ipynb #e5a46da1
 def _is_observation(site: Any) -> bool:
-    aside = site["infer"].get("is_auxiliary") or site["infer"].get("_deterministic")
-    return site["is_observed"] and not aside and not site_is_subsample(site)
+    is_bookkeeping = site["infer"].get("is_auxiliary") or site["infer"].get("_deterministic")
+    return site["is_observed"] and not is_bookkeeping and not site_is_subsample(site)
 
-
-def _data_plate(model: Any, args: Any) -> tuple[str, list[int]]:
-    "The name of the data plate, and its size on each rank."
+# %% ../nbs/api/28_sharding.ipynb #f6423b5e
+def _observation_plates(model: Callable[..., Any], args: tuple[Any, ...]) -> dict[str, int]:
+    "The size of each plate that holds all the observations that have one, from the outside in."
     with torch.no_grad(), torch.random.fork_rng(), unseen():
-        nodes = poutine.trace(model).get_trace(*args).nodes.values()
+        sites: Any = poutine.trace(model).get_trace(*args).nodes.values()
     stacks = [
-        site["cond_indep_stack"]
-        for site in nodes
-        if site["type"] == "sample" and _is_observation(site)
+        {frame.name: frame.full_size for frame in site["cond_indep_stack"]}
+        for site in sites
+        if site["type"] == "sample" and _is_observation(site) and site["cond_indep_stack"]
     ]
-    stacks = [{frame.name: frame.full_size for frame in stack} for stack in stacks if stack]
-    shared = {
-        name: size
-        for name, size in (stacks or [{}])[0].items()
-        if all(name in stack for stack in stacks)
-    }
-    everyone = gathered(shared)
-    if not shared or any(each.keys() != shared.keys() for each in everyone):
+    if not stacks:
+        return {}
+    return {name: size for name, size in stacks[0].items() if all(name in each for each in stacks)}
+
+# %% ../nbs/api/28_sharding.ipynb #7d872066
+def _data_plate(model: Callable[..., Any], args: tuple[Any, ...]) -> tuple[str, list[int]]:
+    "The name of the data plate, and its size on each rank."
+    plates = _observation_plates(model, args)
+    by_rank = gathered(plates)
+    if not plates or any(each.keys() != plates.keys() for each in by_rank):
         raise ValueError(
             "distributed=True needs a model whose observations all lie in one pyro.plate of series."
         )
-    sizes = {name: [each[name] for each in everyone] for name in shared}
-    return next(
-        (item for item in sizes.items() if len(set(item[1])) > 1), next(iter(sizes.items()))
-    )
+    sizes = {name: [each[name] for each in by_rank] for name in plates}
+    uneven = [name for name in plates if len(set(sizes[name])) > 1]
+    name = uneven[0] if uneven else next(iter(plates))
+    return name, sizes[name]
 
 # %% ../nbs/api/28_sharding.ipynb #72f51351
 class _OwnTerms(Messenger):
@@ -72,74 +74,98 @@ class _OwnTerms(Messenger):
 
     def __init__(self, plate: str) -> None:
         super().__init__()
-        self.plate, self.parameters = plate, set[Tensor]()
+        self.plate = plate
+        self.parameters: set[Tensor] = set()
+
+    def _is_among(self, frames: Any) -> bool:
+        return any(frame.name == self.plate for frame in frames)
 
     def _pyro_sample(self, msg: Any) -> None:
-        if _is_observation(msg) or any(
-            frame.name == self.plate for frame in msg["cond_indep_stack"]
-        ):
+        if _is_observation(msg) or self._is_among(msg["cond_indep_stack"]):
             msg["scale"] = msg["scale"] * ranks()
 
     def _pyro_post_param(self, msg: Any) -> None:
-        if msg["kwargs"].get("event_dim") is not None and any(
-            frame.name == self.plate for frame in get_plates()
-        ):
+        if msg["kwargs"].get("event_dim") is not None and self._is_among(get_plates()):
             self.parameters.add(msg["value"].unconstrained())
+
+# %% ../nbs/api/28_sharding.ipynb #5d44837b
+def _follows_shards(shapes: list[torch.Size], sizes: list[int]) -> bool:
+    "Whether a parameter is private, by its shape and the size of the data plate on each rank."
+    differs = len(set(shapes)) > 1
+    fits = bool(sizes) and all(size in shape for size, shape in zip(sizes, shapes, strict=True))
+    if fits and differs:
+        return True
+    if differs or (fits and sizes[0] > 1):
+        raise ValueError(
+            f"A parameter has the shapes {[tuple(shape) for shape in shapes]} on the ranks, "
+            "so it may or may not be shared. "
+            "If it has a row for each series, read it inside their plate with event_dim=. "
+            "If not, make the shards uneven."
+        )
+    return False
+
+# %% ../nbs/api/28_sharding.ipynb #31170aeb
+def _private(parameters: list[Tensor], declared: set[Tensor], sizes: list[int]) -> set[Tensor]:
+    "The parameters that were `declared` private by their event_dim, or show it by their shapes."
+    by_rank = gathered([p.shape for p in parameters])
+    if any(len(shapes) != len(parameters) for shapes in by_rank):
+        raise ValueError("The ranks have different parameters: build the same model on each.")
+    private = set(declared)
+    for p, *shapes in zip(parameters, *by_rank, strict=True):
+        if p not in declared and _follows_shards(shapes, sizes):
+            private.add(p)
+    return private
 
 # %% ../nbs/api/28_sharding.ipynb #271c4b1f
 class ShardedObjective(Objective):
     "An `Objective` whose loss and gradients are those of all the ranks' data."
 
-    handler: Any = None
     private: frozenset[Tensor] = frozenset()
+    _weighting: Any = None  # the context in which a rank's own terms count R times
 
     def _begin(self, args: tuple[Any, ...]) -> None:
-        weighs_itself = hasattr(self.module, "join_shards") or self.planned
-        plate, sizes = ("", []) if weighs_itself else _data_plate(self.model, args)
-        self.handler = nullcontext() if weighs_itself else _OwnTerms(plate)
-        with torch.no_grad(), torch.random.fork_rng(), self.handler:
+        "Find the rank's own terms and parameters, on the first call."
+        declared: set[Tensor] = set()
+        sizes: list[int] = []
+        if hasattr(self.module, "join_shards") or self.planned:  # it weights its own terms
+            self._weighting = nullcontext()
+        else:
+            plate, sizes = _data_plate(self.model, args)
+            self._weighting = _OwnTerms(plate)
+            declared = self._weighting.parameters  # which the run below fills
+        with torch.no_grad(), torch.random.fork_rng(), self._weighting:
             super().loss(*args)  # which creates any parameters that are still to come
         self.add(self._own())
-        everyone, private = (
-            gathered([p.shape for p in self.parameters]),
-            set(getattr(self.handler, "parameters", ())),
-        )
-        if len(set(map(len, everyone))) > 1:
-            raise ValueError("The ranks have different parameters: build the same model on each.")
-        for p, *shapes in zip(self.parameters, *everyone, strict=True):
-            by_series = bool(sizes) and all(
-                size in shape for size, shape in zip(sizes, shapes, strict=True)
-            )
-            if p in private or (by_series and len(set(shapes)) > 1):
-                private.add(p)
-            elif len(set(shapes)) > 1 or (by_series and sizes[0] > 1):
-                raise ValueError(
-                    f"A parameter has the shapes {[tuple(shape) for shape in shapes]} on the "
-                    "ranks, so it may or may not be shared. "
-                    "If it has a row for each series, read it inside their plate with event_dim=. "
-                    "If not, make the shards uneven."
-                )
-        self.private = frozenset(private)
+        self.private = frozenset(_private(list(self.parameters), declared, sizes))
         self.share()
 
+    def _shared(self) -> list[Tensor]:
+        return [p for p in self.parameters if p not in self.private]
+
     def share(self) -> None:
-        shared = [p for p in self.parameters if p not in self.private]
+        shared = self._shared()
         for p, value in zip(shared, agreed([p.detach().cpu() for p in shared]), strict=True):
             p.data.copy_(value)
         if hasattr(self.module, "jitter"):
             self.module.jitter = agreed(self.module.jitter)
 
     def loss(self, *args: Any) -> Any:
-        if self.handler is None:
+        if self._weighting is None:
             self._begin(args)
-        with self.handler if isinstance(self.handler, Messenger) else nullcontext():
+        with self._weighting:
             return super().loss(*args)
 
     def combine(self, loss: Tensor, gradients: bool = False) -> Tensor:
-        shared = [p for p in self.parameters if gradients and p not in self.private]
-        own = [p.grad.div_(ranks()).sum() for p in self.private if gradients and p.grad is not None]
-        parts = [torch.zeros_like(p) if p.grad is None else p.grad for p in shared]
-        loss, *parts = summed(loss.detach() + 0 * sum(own), *parts)  # so that all hear of a NaN
-        for p, part in zip(shared, parts, strict=True):
-            p.grad = part / ranks()
+        loss = loss.detach()
+        if not gradients:
+            return summed(loss)[0] / ranks()
+        for p in self.private:
+            if p.grad is not None:
+                p.grad /= ranks()
+                loss = loss + 0 * p.grad.sum()  # so that all ranks hear of a NaN
+        shared = self._shared()
+        own = [torch.zeros_like(p) if p.grad is None else p.grad for p in shared]
+        loss, *totals = summed(loss, *own)
+        for p, total in zip(shared, totals, strict=True):
+            p.grad = total / ranks()
         return loss / ranks()

@@ -17,25 +17,35 @@ import torch
 import torch.distributed as distributed
 from torch import Tensor
 
-# %% ../nbs/api/09_team.ipynb #6883701a
+# %% ../nbs/api/09_team.ipynb #efc9077e
+# Holds the only reference to the group, so that closing it also closes its connections.
 _GROUP: ContextVar[list[Any] | None] = ContextVar("group", default=None)
 
+# %% ../nbs/api/09_team.ipynb #0db1645a
+def _leave_world() -> None:
+    if distributed.is_initialized():
+        distributed.destroy_process_group()
 
+# %% ../nbs/api/09_team.ipynb #944b0eb9
+def _join_world() -> None:
+    "Connect to the other processes, unless the program has done so already."
+    if distributed.is_initialized():
+        return
+    if "RANK" not in os.environ:
+        raise ValueError(
+            "distributed=True needs several processes: start the script with torchrun."
+        )
+    distributed.init_process_group()  # gloo for a CPU, and NCCL for CUDA
+    atexit.register(_leave_world)
+
+# %% ../nbs/api/09_team.ipynb #6883701a
 @contextmanager
 def team() -> Iterator[None]:
     "Act as one rank among all, within the context."
-    if not distributed.is_initialized():
-        if "RANK" not in os.environ:
-            raise ValueError(
-                "distributed=True needs several processes: start the script with torchrun."
-            )
-        distributed.init_process_group()  # gloo for a CPU, and NCCL for CUDA
-        atexit.register(
-            lambda: distributed.is_initialized() and distributed.destroy_process_group()
-        )
-    token = _GROUP.set(group := [distributed.new_group()])
+    _join_world()
+    group = [distributed.new_group()]
+    token = _GROUP.set(group)
     try:
-        # Random hyperparameters must be the same on all ranks.
         with torch.random.fork_rng(enabled=distributed.get_rank() > 0):
             torch.set_rng_state(agreed(torch.get_rng_state()))
             if torch.cuda.is_initialized():
@@ -45,7 +55,7 @@ def team() -> Iterator[None]:
         _GROUP.reset(token)
         distributed.destroy_process_group(group.pop())
 
-
+# %% ../nbs/api/09_team.ipynb #a2393adc
 def ranks() -> int:
     "R, which is one outside a team."
     return distributed.get_world_size() if _GROUP.get() else 1
@@ -53,29 +63,36 @@ def ranks() -> int:
 # %% ../nbs/api/09_team.ipynb #62804050
 def gathered(value: Any) -> list[Any]:
     "Each rank's `value`, in order."
-    if not (group := _GROUP.get()):
+    group = _GROUP.get()
+    if not group:
         return [value]
     values = [None] * ranks()
     distributed.all_gather_object(values, value, group[0])
     return values
 
-
+# %% ../nbs/api/09_team.ipynb #d08194ab
 def agreed(value: Any) -> Any:
     "The first rank's `value`."
+    group = _GROUP.get()
+    if not group:
+        return value
     values = [value]
-    if group := _GROUP.get():
-        distributed.broadcast_object_list(values, 0, group[0])
+    distributed.broadcast_object_list(values, src=0, group=group[0])
     return values[0]
+
+# %% ../nbs/api/09_team.ipynb #15cabb01
+def _with_gradient(total: Tensor, own: Tensor) -> Tensor:
+    "A tensor with the value of `total`, and R times the gradient of this rank's `own` part."
+    total = total.view(own.shape).to(own)
+    return total + ranks() * (own - own.detach()) if own.requires_grad else total
 
 # %% ../nbs/api/09_team.ipynb #298bb6bb
 def summed(*tensors: Tensor) -> tuple[Tensor, ...]:
     "The sum of each tensor over the ranks."
-    if not (group := _GROUP.get()):
+    group = _GROUP.get()
+    if not group:
         return tensors
     flat = torch.cat([tensor.detach().flatten().double() for tensor in tensors])
     distributed.all_reduce(flat, group=group[0])
-    sums = zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True)
-    return tuple(
-        total.view(own.shape).to(own) + (ranks() * (own - own.detach()) if own.requires_grad else 0)
-        for own, total in sums
-    )
+    totals = flat.split([tensor.numel() for tensor in tensors])
+    return tuple(map(_with_gradient, totals, tensors))

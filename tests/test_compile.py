@@ -27,9 +27,8 @@ def assert_same_run(build, **options):
         module, optimizer = build()
         losses = gp.train(module, optimizer, num_steps=12, compile=compile, **options)
         losses += gp.train(module, optimizer, num_steps=3, **options)  # on the optimizer's state
-        runs.append(
-            (losses, [*pyro.get_param_store().values(), *getattr(module, "parameters", list)()])
-        )
+        own = module.parameters() if isinstance(module, torch.nn.Module) else []
+        runs.append((losses, [*pyro.get_param_store().values(), *own]))
     assert_close(*runs, rtol=1e-7, atol=1e-9)
 
 
@@ -40,20 +39,21 @@ def test_a_guide_with_a_shorter_last_minibatch():
         self.map_estimate("drift")
         with self.plate("series", size, subsample=rows):
             loc = pyro.param("loc", torch.zeros(size, 3), event_dim=1)
-            self.group("state").sample(
-                "path", GaussMarkov(loc, pyro.param("scale", torch.ones(3)), 0.5)
-            )
+            scale = pyro.param("scale", torch.ones(3))
+            self.group("state").sample("path", GaussMarkov(loc, scale, 0.5))
+
+    def build():
+        optimizer = pyro.optim.ClippedAdam({"lr": 0.05, "lrd": 0.9, "clip_norm": 1.0})
+        return easy_guide(coin_walk)(guide), optimizer
 
     batches = [(data[:, part], part, size) for part in rows.split(4)]
-    optimizer = partial(pyro.optim.ClippedAdam, {"lr": 0.05, "lrd": 0.9, "clip_norm": 1.0})
-    assert_same_run(
-        lambda: (easy_guide(coin_walk)(guide), optimizer()), batches=batches, loss_fn=Trace_ELBO()
-    )
+    assert_same_run(build, batches=batches, loss_fn=Trace_ELBO())
 
 
 def small(twist=lambda mean: mean):
     def model(y):
-        pyro.sample("y", dist.Normal(twist(pyro.sample("mean", dist.Normal(0.0, 1.0))), 1.0), obs=y)
+        mean = pyro.sample("mean", dist.Normal(0.0, 1.0))
+        pyro.sample("y", dist.Normal(twist(mean), 1.0), obs=y)
 
     def guide(y):
         pyro.sample("mean", dist.Normal(pyro.param("loc", torch.tensor(1.0)), 0.1))
@@ -77,8 +77,12 @@ def test_gp_models():
 @pytest.mark.parametrize("kind", ["SparseGPRegression", "VariationalGP", "VariationalSparseGP"])
 def test_the_recorded_gradients_of_other_models(kind):
     X, y = sine(12)
-    more = [X[:4]] * ("Sparse" in kind) + [gp.likelihoods.StudentT()] * ("Variational" in kind)
-    objective = Objective(getattr(gp.models, kind)(X, y, gp.kernels.Exponential(1), *more))
+    arguments = [X, y, gp.kernels.Exponential(1)]
+    if "Sparse" in kind:
+        arguments.append(X[:4])
+    if "Variational" in kind:
+        arguments.append(gp.likelihoods.StudentT())
+    objective = Objective(getattr(gp.models, kind)(*arguments))
     objective.evaluate()
     parameters = list(objective.parameters)
     recording = record(lambda _: objective.loss(), parameters, [])
@@ -107,25 +111,21 @@ def test_what_cannot_be_recorded_is_refused(twist, message):
 
 
 def test_a_bad_batch_keeps_the_last_good_parameters():
+    batches = [(torch.tensor(y),) for y in (1.0, 2.0, 3.0, math.inf)]
     kept = []
     for compile in (False, True):
         pyro.clear_param_store()
         pyro.set_rng_seed(0)
         with pytest.warns(RuntimeWarning, match="stopped after 3"):
-            gp.train(
-                small(),
-                batches=[(torch.tensor(y),) for y in (1.0, 2.0, 3.0, math.inf)],
-                compile=compile,
-            )
+            gp.train(small(), batches=batches, compile=compile)
         kept.append(pyro.param("loc"))
     assert_close(*kept)
 
 
 def test_no_compiler(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
-    settings = pytest.importorskip("torch._inductor.config").patch(
-        {"cpp.cxx": ("no-such-compiler",)}
-    )
+    config = pytest.importorskip("torch._inductor.config")
+    settings = config.patch({"cpp.cxx": ("no-such-compiler",)})
     with settings, pytest.raises(RuntimeError, match=r"needs a C\+\+ compiler"):
         gp.train(small(torch.sinh), batches=[(torch.tensor(1.0),)], compile=True)
 
@@ -134,7 +134,8 @@ def test_a_number_that_changes_behind_its_back_is_noticed():
     weight = [1.0]
 
     def batches():
-        for weight[0] in [1.0] * 5 + [3.0] * 20:
+        for value in [1.0] * 5 + [3.0] * 20:
+            weight[0] = value
             yield (torch.tensor(1.0),)
 
     with pytest.raises(ValueError, match="has changed since it was recorded"):

@@ -14,21 +14,11 @@ import pyrogp as gp
 
 
 def test_two_ranks_give_the_answer_of_one(tmp_path):
-    launch = [
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-    ]
-    command = [sys.executable, *launch, sharded.__file__, tmp_path]
-    result = subprocess.run(
-        command,
-        env=os.environ | {"OMP_NUM_THREADS": "1"},
-        capture_output=True,
-        text=True,
-        timeout=240,
-    )
+    torchrun = [sys.executable, "-m", "torch.distributed.run"]
+    options = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    command = [*torchrun, *options, sharded.__file__, tmp_path]
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=240)
     assert result.returncode == 0, result.stderr
     assert (tmp_path / "noticed").exists()
     expected = sharded.jobs(slice(None), False)

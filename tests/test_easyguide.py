@@ -1,3 +1,5 @@
+"""EasyGuide, against Pyro's own and against densities that must be normalized."""
+
 import copy
 import math
 import pickle
@@ -21,9 +23,9 @@ def standard_guide(model, match=".*", scale=1.0):
     @easy_guide(model)
     def guide(self, *args):
         group = self.group(match)
-        return group.sample("aux", dist.Normal(torch.zeros(group.event_shape), scale).to_event(1))[
-            1
-        ]
+        fn = dist.Normal(torch.zeros(group.event_shape), scale).to_event(1)
+        _, values = group.sample("aux", fn)
+        return values
 
     return guide
 
@@ -60,9 +62,8 @@ class Subclassed(EasyGuide):
 
 
 def minibatches():
-    return [
-        (torch.ones(len(rows), 3), rows) for rows in torch.tensor([3, 1, 4, 0, 5, 9, 2]).split(4)
-    ]
+    shuffled = torch.tensor([3, 1, 4, 0, 5, 9, 2])
+    return [(torch.ones(len(rows), 3), rows) for rows in shuffled.split(4)]
 
 
 @pytest.mark.parametrize("particles", [{}, {"num_particles": 5, "vectorize_particles": True}])
@@ -79,8 +80,9 @@ def test_svi_follows_pyros_easyguide(particles):
 
 
 def test_every_estimator_sees_the_jacobian():
-    guide, batch, losses = Subclassed(panel), minibatches()[0], []
+    guide, batch = Subclassed(panel), minibatches()[0]
     guide(*batch)
+    losses = []
     for loss in (Trace_ELBO().loss, TraceMeanField_ELBO().loss, gp.elbo.negative_elbo):
         pyro.set_rng_seed(0)
         losses.append(torch.as_tensor(loss(panel, guide, *batch)).item())
@@ -131,11 +133,13 @@ def test_importance_weights_average_to_one_on_every_support(name):
     def model():
         pyro.sample("z", prior())
 
-    guide, many = standard_guide(model, scale=1.1), pyro.plate("draws", 200_000)
+    guide = standard_guide(model, scale=1.1)
+    many = pyro.plate("draws", 200_000)
     with pyro.validation_enabled(False):
         q = poutine.trace(many(guide)).get_trace()
         p = poutine.trace(poutine.replay(many(model), q)).get_trace()
-        q.compute_log_prob(), p.compute_log_prob()
+        q.compute_log_prob()
+        p.compute_log_prob()
     weights = p.nodes["z"]["log_prob"] - q.nodes["z"]["log_prob"] - q.nodes["aux"]["log_prob"]
     assert guide.group().event_shape == (size,)
     assert weights.exp().mean().item() == pytest.approx(1, abs=0.04)
@@ -152,23 +156,22 @@ def nested():
 def test_a_support_follows_an_earlier_site():
     @easy_guide(nested)
     def guide(self):
-        return self.group().sample(
-            "aux", dist.Delta(torch.tensor([math.log(8), 0, 0]), event_dim=1)
-        )
+        u = torch.tensor([math.log(8), 0, 0])
+        return self.group().sample("aux", dist.Delta(u, event_dim=1))
 
     site = poutine.trace(guide).get_trace().nodes["b"]
     assert_close(site["value"], torch.full((2,), 4.0))
     assert_close(site["fn"].log_density, torch.full((2,), -math.log(8 / 4)))
 
     estimates = map_guide(nested, "a", "b")
-    gp.train(estimates, partial_lbfgs, num_steps=10)
+    gp.train(estimates, lbfgs, num_steps=10)
     a, b = estimates()
     assert b[0].item() == pytest.approx(0.3, abs=1e-3) and 1.15 < b[1] <= a
     with pytest.raises(ValueError, match="must sample 'a' first"):
         map_guide(nested, "b", "a")()
 
 
-def partial_lbfgs(parameters):
+def lbfgs(parameters):
     return torch.optim.LBFGS(parameters, line_search_fn="strong_wolfe")
 
 
@@ -206,10 +209,13 @@ def test_estimates_belong_to_the_rows_that_were_passed(declared, size):
 def test_a_group_enters_its_plates_and_knows_their_shape():
     guide = standard_guide(local)
     assert guide(torch.arange(5))["z"].unique().numel() == 5
-    shapes = easy_guide(panel)(
-        lambda self, *args: (panel_body(self, *args), self.group("rate").batch_shape)
-    )
-    assert [shapes(*batch)[1] for batch in minibatches()] == [(4, 3), (3, 3)]
+
+    @easy_guide(panel)
+    def batch_shape(self, *args):
+        panel_body(self, *args)
+        return self.group("rate").batch_shape
+
+    assert [batch_shape(*batch) for batch in minibatches()] == [(4, 3), (3, 3)]
 
 
 def test_an_exception_leaves_no_plate_behind_and_infer_is_untouched():
@@ -240,7 +246,7 @@ def test_copies_and_pickles_draw_the_same(guide, clone):
 @pytest.mark.parametrize("name", ["kernel.lengthscale", "type", "init", "model"])
 def test_any_site_name(name):
     guide = map_guide(lambda: pyro.sample(name, dist.Normal(2.0, 1.0)), name)
-    gp.train(guide, partial_lbfgs, num_steps=1)
+    gp.train(guide, lbfgs, num_steps=1)
     assert guide()[0].item() == pytest.approx(2)
 
 

@@ -1,3 +1,5 @@
+"""`fit` converges with no tuning, in any unit, and says so when it does not."""
+
 import math
 
 import pyro
@@ -24,9 +26,8 @@ def noisy(size=60):
 @pytest.fixture(scope="module")
 def mauna_loa():
     monthly = co2.load_pandas().data["co2"].resample("MS").mean()
-    return torch.tensor((monthly.index.year + monthly.index.month / 12).values), torch.tensor(
-        monthly.values
-    )
+    years = monthly.index.year + monthly.index.month / 12
+    return torch.tensor(years.values), torch.tensor(monthly.values)
 
 
 @pytest.mark.parametrize(
@@ -36,7 +37,9 @@ def mauna_loa():
 def test_raw_co2_in_calendar_years(mauna_loa, end, dtype):
     X, y = (part.to(dtype) for part in mauna_loa)
     kernel = RBF(1) + RBF(1) * Periodic(1) + RationalQuadratic(1) + RBF(1)
-    model, ahead = GPRegression(X[end >= X], y[end >= X], kernel), (end < X) & (end + 1 >= X)
+    past = end >= X
+    ahead = ~past & (end + 1 >= X)
+    model = GPRegression(X[past], y[past], kernel)
     assert gp.fit(model).converged
     assert kernel.kern0.kern0.kern1.kern1.period.item() == pytest.approx(1, abs=0.002)
     mean = model.predict(X[ahead]).mean
@@ -61,16 +64,15 @@ def test_adam_cannot_improve_on_a_fitted_variational_model(name, sparse):
     y = TARGETS[name]((2 * X).sin()).double()
     y[3] = math.nan
     kernel = Separate(Matern52(1), Matern52(1)) if name == "Heteroscedastic" else Matern52(1)
-    likelihood = getattr(likelihoods, name)(*[3] * (name == "MultiClass"))
-    model = (VariationalSparseGP if sparse else VariationalGP)(
-        X, y, kernel, *[X[:15]] * sparse, likelihood, whiten=True
-    )
+    likelihood = likelihoods.MultiClass(3) if name == "MultiClass" else getattr(likelihoods, name)()
+    if sparse:
+        model = VariationalSparseGP(X, y, kernel, X[:15], likelihood, whiten=True)
+    else:
+        model = VariationalGP(X, y, kernel, likelihood, whiten=True)
     report = gp.fit(model)
     assert report.converged and report.loss == pytest.approx(-elbo(model).item())
-    assert (
-        min(gp.train(model, torch.optim.Adam(model.parameters(), 1e-3), num_steps=150))
-        > report.loss - 0.05
-    )
+    losses = gp.train(model, torch.optim.Adam(model.parameters(), 1e-3), num_steps=150)
+    assert min(losses) > report.loss - 0.05
 
 
 def test_the_gaussian_models_find_one_optimum():
@@ -94,9 +96,10 @@ def test_units_do_not_matter(origin, x_unit, y_unit, sparse):
     X, y = noisy()
     means = []
     for inputs, unit in [(X, 1), (origin + x_unit * X, y_unit)]:
-        model = (SparseGPRegression if sparse else GPRegression)(
-            inputs, unit * y, RBF(1), *[inputs[:12]] * sparse
-        )
+        if sparse:
+            model = SparseGPRegression(inputs, unit * y, RBF(1), inputs[:12])
+        else:
+            model = GPRegression(inputs, unit * y, RBF(1))
         assert gp.fit(model).converged
         means.append(model.predict(inputs).mean / unit)
     assert_close(*means, atol=0.01, rtol=0)
@@ -112,14 +115,14 @@ def test_data_without_noise(dtype):
 
 
 def test_a_network_outside_the_model_keeps_float32(float32):
-    (X, y), network = noisy(), torch.nn.Linear(1, 1)
+    X, y = noisy()
+    network = torch.nn.Linear(1, 1)
     assert gp.fit(GPRegression(X, y, RBF(1), mean_function=lambda X: network(X[:, None]))).converged
 
 
 def test_fixed_values_stay_and_priors_count():
-    model = VariationalSparseGP(*noisy(), RBF(1), torch.arange(6.0), likelihoods.Gaussian()).fix(
-        "Xu", "kernel.variance"
-    )
+    model = VariationalSparseGP(*noisy(), RBF(1), torch.arange(6.0), likelihoods.Gaussian())
+    model.fix("Xu", "kernel.variance")
     model.kernel.lengthscale = PyroSample(dist.LogNormal(0.0, 0.01))
     report = gp.fit(model)
     assert report.converged and report.loss == pytest.approx(-elbo(model).item())
@@ -166,9 +169,8 @@ def test_guides():
         pyro.sample("z", dist.Normal(pyro.param("loc", torch.tensor(0.0)), 0.5**0.5))
 
     assert all(gp.fit(guide, torch.tensor(3.0)).converged for guide in (point, gaussian))
-    assert point.z.item() == pytest.approx(1.5) and pyro.param("loc").item() == pytest.approx(
-        1.5, abs=0.1
-    )
+    assert point.z.item() == pytest.approx(1.5)
+    assert pyro.param("loc").item() == pytest.approx(1.5, abs=0.1)
 
 
 MODELS = {
@@ -182,12 +184,12 @@ MODELS = {
 
 @pytest.mark.parametrize("name", MODELS)
 def test_a_learned_mean_does_not_depend_on_units(name):
-    (X, y), slopes = noisy(), []
+    X, y = noisy()
+    slopes = []
     for origin, unit in [(0, 1), (1.7e9, 1e4), (2000, 1e-4)]:
         line = torch.nn.Linear(1, 1)
-        model = MODELS[name](
-            origin + X[:, None], unit * (y + 3 * X + 10), RBF(1), mean_function=line
-        )
+        targets = unit * (y + 3 * X + 10)
+        model = MODELS[name](origin + X[:, None], targets, RBF(1), mean_function=line)
         assert gp.fit(model).converged
         slopes.append(line.weight.item() / unit)
     assert slopes == pytest.approx([slopes[0]] * 3, abs=0.02) and 2.5 < slopes[0] < 3.5
@@ -210,9 +212,8 @@ def test_float32_does_not_spoil_a_fit(name, float32):
     ]
     report, _ = map(gp.fit, models)
     assert ("now in float64" in report.message) == (models[0].X.dtype == torch.float64)
-    assert_close(
-        *(model.predict(X).interval() for model in models), atol=0.03, rtol=0, check_dtype=False
-    )
+    intervals = [model.predict(X).interval() for model in models]
+    assert_close(*intervals, atol=0.03, rtol=0, check_dtype=False)
 
 
 def test_an_offset_beyond_the_precision_is_reported():
@@ -235,10 +236,9 @@ def test_a_second_fit_follows_new_units_and_any_grad_mode(name):
 def test_varying_noise_under_one_kernel_does_not_depend_on_units():
     X = 5 * torch.rand(70)
     y = TARGETS["Heteroscedastic"]((2 * X).sin())
-    losses = [
-        gp.fit(VariationalGP(X, unit * y, RBF(1), likelihoods.Heteroscedastic())).loss
-        - 70 * math.log(unit)
-        for unit in (1e-3, 1e3)
-    ]
+    losses = []
+    for unit in (1e-3, 1e3):
+        model = VariationalGP(X, unit * y, RBF(1), likelihoods.Heteroscedastic())
+        losses.append(gp.fit(model).loss - len(y) * math.log(unit))
     assert losses[0] == pytest.approx(losses[1], abs=0.02)
     assert losses[0] < gp.fit(GPRegression(X, y, RBF(1))).loss - 5

@@ -18,6 +18,9 @@ from torch.testing import assert_close
 
 import pyrogp as gp
 from pyrogp.easyguide import GaussMarkov, MarkovGuide, easy_guide, skip_missing
+from pyrogp.easyguide.assumptions import check_markov
+from pyrogp.easyguide.chain import Chain
+from pyrogp.easyguide.solution import Solution
 
 
 def elbo(guide, *args, model=None, particles=2000, nesting=1):
@@ -82,14 +85,14 @@ def test_gauss_markov_in_a_group(size):
 
     @easy_guide(model)
     def prior(self):
-        self.group().sample(
-            "path", GaussMarkov(torch.zeros(4, size), scale_tril=0.5 * torch.eye(size))
-        )
+        walk = GaussMarkov(torch.zeros(4, size), scale_tril=0.5 * torch.eye(size))
+        self.group().sample("path", walk)
 
     assert abs(elbo(prior, particles=5)) < 1e-10
 
 
-A, H = torch.tensor([[0.9, 0.3], [-0.2, 0.8]]).double(), torch.tensor([1.0, -0.5]).double()
+A = torch.tensor([[0.9, 0.3], [-0.2, 0.8]]).double()
+H = torch.tensor([1.0, -0.5]).double()
 
 
 def linear(y, x):
@@ -109,21 +112,20 @@ def test_a_linear_model_gets_the_exact_posterior(count):
     L = dense_factor(A.expand(count, 2, 2), 0.5 * torch.eye(2).expand(count, 2, 2))
     K = torch.block_diag(L @ L.T, torch.tensor([[4.0]]))
     design = torch.cat([torch.block_diag(*[H] * count), torch.ones(count, 1)], 1)
-    guide, evidence = fitted(linear, y, x), 0
+    guide = fitted(linear, y, x)
     summary = guide.summary(y, x)
     states, level = summary.stack("state"), summary["level"]
+    evidence = 0
     for i, seen in enumerate(~y.isnan().T):
         C, r = design[seen], (y - x)[seen, i]
         S = C @ K @ C.T + 0.09 * torch.eye(len(r))
-        gain, evidence = (
-            K @ C.T @ S.inverse(),
-            evidence + (MultivariateNormal(0 * r, S).log_prob(r) if len(r) else 0),
-        )
-        assert_close(torch.cat([states.mean[:, i].flatten(), level.mean[i, None]]), gain @ r)
-        assert_close(
-            torch.cat([states.stddev[:, i].flatten(), level.stddev[i, None]]),
-            (K - gain @ C @ K).diag().sqrt(),
-        )
+        gain = K @ C.T @ S.inverse()
+        mean = torch.cat([states.mean[:, i].flatten(), level.mean[i, None]])
+        stddev = torch.cat([states.stddev[:, i].flatten(), level.stddev[i, None]])
+        assert_close(mean, gain @ r)
+        assert_close(stddev, (K - gain @ C @ K).diag().sqrt())
+        if seen.any():
+            evidence += MultivariateNormal(torch.zeros_like(r), S).log_prob(r)
     assert abs(elbo(guide, y, x, particles=3) - evidence) < 1e-6  # an exact guide has no variance
 
 
@@ -141,45 +143,49 @@ def test_the_bound_is_near_the_exact_evidence(steps, drift, gap, dtype):
 def test_other_data_get_their_own_posterior():
     data, rows, size = coin_data(6, 30)
     guide = fitted(coin_walk, data, rows, size)
-    drift, whole = guide.drift.item(), guide.summary(data, rows, size).stack("state")
+    drift = guide.drift.item()
+    whole = guide.summary(data, rows, size).stack("state")
     for picked in (torch.randperm(30), torch.tensor([2, 0, 1]), torch.tensor([4])):
         part = guide.summary(data[:, picked], picked, size).stack("state")
         assert_close(part.mean, whole.mean[:, picked], atol=0.02, rtol=0)
     guide(data, rows, size)
     data.data.copy_(1 - data)
-    assert_close(
-        guide.summary(data, rows, size).stack("state").mean, -whole.mean, atol=0.02, rtol=0
-    )
+    flipped = guide.summary(data, rows, size).stack("state")
+    assert_close(flipped.mean, -whole.mean, atol=0.02, rtol=0)
     assert guide.drift.item() == drift
+
+
+@pytest.mark.parametrize("name", ["y", "state_1"])
+def test_a_site_that_becomes_observed_is_not_ignored(name):
+    def model(data):
+        first = pyro.sample("state_0", dist.Normal(0.0, 1.0))
+        pyro.sample("y", dist.Normal(first, 1.0), obs=data.get("y"))
+        pyro.sample("state_1", dist.Normal(first, 1.0), obs=data.get("state_1"))
+
+    guide = MarkovGuide(model)
+    assert abs(guide.summary({})["state_0"].mean) < 1e-6
+    assert abs(guide.summary({name: torch.tensor(3.0)})["state_0"].mean - 1.5) < 1e-6
 
 
 @pytest.mark.parametrize("future", [None, torch.full((20,), math.nan)])
 def test_a_forecast_is_a_call_with_more_steps(future):
     data, rows, size = coin_data(5, 20)
     guide = fitted(coin_walk, data, rows, size)
-    now, later = (
-        guide.summary(data, rows, size)["state_4"],
-        guide.summary([*data, *[future] * 4], rows, size),
-    )
-    assert_close(later["state_8"].mean, now.mean, atol=0.02, rtol=0)
-    assert_close(
-        later["state_8"].stddev ** 2, now.stddev**2 + 4 * guide.drift**2, atol=0, rtol=0.05
-    )
-    chance = (
-        dist.Normal(later["state_8"].mean, later["state_8"].stddev)
-        .sample((20_000,))
-        .sigmoid()
-        .mean(0)
-    )
-    assert_close(later["obs_8"].mean, chance, atol=0.05, rtol=0)
-    assert_close(later["obs_0"].quantile(0.3), data[0])
-    assert_close(
-        fitted(coin_walk, [*data, future], rows, size).drift, guide.drift, atol=0.02, rtol=0
-    )
+    now = guide.summary(data, rows, size)["state_4"]
+    forecast = guide.summary([*data, future, future, future, future], rows, size)
+    later = forecast["state_8"]
+    assert_close(later.mean, now.mean, atol=0.02, rtol=0)
+    assert_close(later.stddev**2, now.stddev**2 + 4 * guide.drift**2, atol=0, rtol=0.05)
+    chance = dist.Normal(later.mean, later.stddev).sample((20_000,)).sigmoid().mean(0)
+    assert_close(forecast["obs_8"].mean, chance, atol=0.05, rtol=0)
+    assert_close(forecast["obs_0"].quantile(0.3), data[0])
+    refitted = fitted(coin_walk, [*data, future], rows, size)
+    assert_close(refitted.drift, guide.drift, atol=0.02, rtol=0)
 
 
 def ragged(y, lengths=None, batch_size=None):
-    drift, state = pyro.sample("drift", dist.LogNormal(-1.0, 0.5)), 0.0
+    state = 0.0
+    drift = pyro.sample("drift", dist.LogNormal(-1.0, 0.5))
     noise = pyro.param("noise", torch.tensor(1.0), constraint=constraints.positive)
     with pyro.plate("series", y.shape[1], subsample_size=batch_size) as rows:
         for t in range(len(y)):
@@ -194,21 +200,18 @@ def walks(steps=8, series=25):
 
 def test_masks_gaps_and_minibatches_give_one_fit():
     y, lengths = walks(), torch.randint(1, 9, (25,))
-    gaps, results = y.masked_fill(torch.arange(8)[:, None] >= lengths, math.nan), []
+    gaps = y.masked_fill(torch.arange(8)[:, None] >= lengths, math.nan)
+    results = []
     for args in [(gaps,), (y, lengths), (gaps, None, 10)]:
         pyro.clear_param_store()
         guide = MarkovGuide(ragged)
         report = gp.fit(guide, *args)
-        results.append(
-            [
-                report.loss,
-                guide.drift.item(),
-                pyro.param("noise").item(),
-                elbo(guide, *args[:2], particles=3),
-            ]
-        )
-    assert_close(results[1:], results[:1] * 2, atol=2e-3, rtol=0)
-    assert abs(results[0][0] + results[0][3]) < 1e-3
+        result = {"loss": report.loss, "elbo": elbo(guide, *args[:2], particles=3)}
+        results.append(result | {"drift": guide.drift.item(), "noise": pyro.param("noise").item()})
+    with_gaps, with_masks, in_batches = results
+    assert_close(with_masks, with_gaps, atol=2e-3, rtol=0)
+    assert_close(in_batches, with_gaps, atol=2e-3, rtol=0)
+    assert abs(with_gaps["loss"] + with_gaps["elbo"]) < 1e-3
     assert math.isfinite(elbo(guide, gaps, None, 10, particles=3))
     with pytest.raises(ValueError, match="picks series at random"):
         guide.summary(gaps, None, 10)
@@ -216,45 +219,34 @@ def test_masks_gaps_and_minibatches_give_one_fit():
 
 def test_it_is_an_ordinary_guide():
     args = coin_data(5, 40, 0.8)
-    guide, target = MarkovGuide(coin_walk), fitted(coin_walk, *args).drift
-    svi = SVI(
-        coin_walk,
-        guide,
-        pyro.optim.ClippedAdam({"lr": 0.1, "lrd": 0.98}),
-        Trace_ELBO(30, 1, vectorize_particles=True),
-    )
+    target = fitted(coin_walk, *args).drift
+    guide = MarkovGuide(coin_walk)
+    optimizer = pyro.optim.ClippedAdam({"lr": 0.1, "lrd": 0.98})
+    svi = SVI(coin_walk, guide, optimizer, Trace_ELBO(30, 1, vectorize_particles=True))
     for _ in range(100):
         svi.step(*args)
     assert abs(guide.drift / target - 1) < 0.15
     for twin, parallel in [(deepcopy(guide), True), (pickle.loads(pickle.dumps(guide)), False)]:
         draws = Predictive(coin_walk, guide=twin, num_samples=200, parallel=parallel)(*args)
-        assert_close(
-            draws["state_4"].mean(0), guide.summary(*args)["state_4"].mean, atol=0.4, rtol=0
-        )
-    assert (
-        len(
-            gp.train(
-                guide,
-                batches=[(args[0][:, rows], rows, 40) for rows in args[1].split(15)],
-                num_steps=4,
-            )
-        )
-        == 4
-    )
+        expected = guide.summary(*args)["state_4"].mean
+        assert_close(draws["state_4"].mean(0), expected, atol=0.4, rtol=0)
+    data, all_rows, size = args
+    batches = [(data[:, rows], rows, size) for rows in all_rows.split(15)]
+    assert len(gp.train(guide, batches=batches, num_steps=4)) == 4
 
 
 def test_a_gaussian_over_the_globals_has_the_marginal_spread():
     def model(y):
-        drift, state = (
-            pyro.sample("drift", dist.LogNormal(-1.0, 1.0)),
-            pyro.sample("start", dist.Normal(0.0, 3.0)),
-        )
+        drift = pyro.sample("drift", dist.LogNormal(-1.0, 1.0))
+        state = pyro.sample("start", dist.Normal(0.0, 3.0))
         with pyro.plate("series", y.shape[1]):
             for t in range(len(y)):
                 state = pyro.sample(f"state_{t}", dist.Normal(state, drift))
                 pyro.sample(f"y_{t}", dist.Normal(state, 1.0), obs=y[t])
 
-    y, t = 2 + walks(8, 40) + torch.randn(8, 40), torch.arange(1.0, 9)
+    y = 2 + walks(8, 40) + torch.randn(8, 40)
+    t = torch.arange(1.0, 9)
+    # The exact joint density, on a grid of the start and the drift's logarithm u.
     u, start = torch.cartesian_prod(torch.linspace(-2, 0.5, 80), torch.linspace(1, 3, 80)).T
     K = (2 * u).exp()[:, None, None] * torch.minimum(t[:, None], t) + torch.eye(8)
     logs = MultivariateNormal(start[:, None].expand(-1, 8), K).log_prob(y.T[:, None]).sum(0)
@@ -266,23 +258,23 @@ def test_a_gaussian_over_the_globals_has_the_marginal_spread():
         spread = (logs.softmax(0) @ (values - mean) ** 2).sqrt()
         assert abs(summary[name].mean - mean) < 0.15 * spread
         assert abs(summary[name].stddev / spread - 1) < 0.1
-    assert -0.1 < logs.logsumexp(0) + math.log(2.5 * 2 / 79**2) - elbo(guide, y) < 0.5
+    cell_area = 2.5 * 2 / 79**2
+    evidence = logs.logsumexp(0) + math.log(cell_area)
+    assert -0.1 < evidence - elbo(guide, y) < 0.5
 
 
 def test_a_positive_state_is_its_logarithm_in_disguise():
     def model(y, positive):
+        step = dist.LogNormal if positive else dist.Normal
         log = 0.0
         for t in range(len(y)):
-            state = pyro.sample(
-                f"state_{t}", (dist.LogNormal if positive else dist.Normal)(log, 0.4)
-            )
+            state = pyro.sample(f"state_{t}", step(log, 0.4))
             log = state.log() if positive else state
             pyro.sample(f"y_{t}", dist.Poisson(log.exp()), obs=y[t])
 
     y = torch.tensor([1.0, 4, 9, 3, 0, 2])
-    rate, log = (
-        MarkovGuide(model).summary(y, positive).stack("state") for positive in (True, False)
-    )
+    rate = MarkovGuide(model).summary(y, True).stack("state")
+    log = MarkovGuide(model).summary(y, False).stack("state")
     assert_close(rate.quantile(0.9).log(), log.quantile(0.9), atol=5e-3, rtol=0)
     assert_close(rate.mean, (log.mean + log.stddev**2 / 2).exp(), atol=0, rtol=5e-3)
 
@@ -338,14 +330,14 @@ def test_awkward_noise_is_fitted_and_calibrated(noise):
 @pytest.mark.parametrize("unit", [1e-6, 1e6])
 def test_units_do_not_matter(unit):
     y = walks(60, 1)[:, 0]
-    drifts = [
-        fitted(
-            one_site, u * y, lambda z, u=u: dist.StudentT(4.0, z, 0.3 * u), u, match="state"
-        ).drift
-        / u
-        for u in (1, unit)
-    ]
-    assert_close(*drifts, atol=0, rtol=0.01)
+
+    def drift_in(unit):
+        def noise(state):
+            return dist.StudentT(4.0, state, 0.3 * unit)
+
+        return fitted(one_site, unit * y, noise, unit, match="state").drift / unit
+
+    assert_close(drift_in(1), drift_in(unit), atol=0, rtol=0.01)
 
 
 def test_time_may_be_a_plate():
@@ -357,9 +349,8 @@ def test_time_may_be_a_plate():
 
     y, t = walks(12, 1)[:, 0], torch.arange(1.0, 13)
     K = 0.25 * torch.minimum(t[:, None], t)
-    assert_close(
-        MarkovGuide(model, "state").path(y).mean, K @ (K + 0.09 * torch.eye(12)).inverse() @ y
-    )
+    exact = K @ (K + 0.09 * torch.eye(12)).inverse() @ y
+    assert_close(MarkovGuide(model, "state").path(y).mean, exact)
 
 
 def broken(y, fault):
@@ -392,6 +383,33 @@ def test_a_broken_assumption_names_the_site(fault, message):
         gp.fit(MarkovGuide(broken), y, fault)
 
 
+@pytest.mark.parametrize("series", [1, 100_000])
+def test_a_large_panel_gets_all_thirty_markov_trials(series):
+    trials = []
+
+    def model():
+        with pyro.plate("series", series):
+            first = pyro.sample("state_0", dist.Normal(0.0, 1.0))
+            pyro.sample("state_1", dist.Normal(first, 1.0))
+        trials.append(len(first) - 1)  # one particle is for comparison
+
+    solution = Solution(Chain(MarkovGuide(model), model, {}))
+    trials.clear()
+    check_markov(solution.chain, {}, solution.q)
+    assert sum(trials) == 30
+
+
+def test_too_many_globals_for_a_gaussian_are_refused_every_time():
+    def model():
+        pyro.sample("weights", dist.Normal(torch.zeros(101), 1.0).to_event(1))
+        pyro.sample("state_0", dist.Normal(0.0, 1.0))
+
+    guide = MarkovGuide(model, others="gaussian")
+    for _ in range(2):
+        with pytest.raises(ValueError, match="hold 101 numbers"):
+            guide()
+
+
 def test_other_refusals():
     with pytest.raises(ValueError, match=r"matched no model sites.*drift"):
         MarkovGuide(coin_walk, "z_")(*coin_data(3, 4))
@@ -415,9 +433,8 @@ def test_skip_missing_with_vectors():
         pyro.sample("y", fn, obs=y)
 
     y = torch.tensor([1.0, math.nan])
-    trace = poutine.trace(skip_missing(model)).get_trace(
-        dist.Normal(0 * y[0], 1).expand([2]).to_event(1), y
-    )
+    independent = dist.Normal(0.0, 1.0).expand([2]).to_event(1)
+    trace = poutine.trace(skip_missing(model)).get_trace(independent, y)
     assert_close(trace.log_prob_sum(), dist.Normal(0, 1).log_prob(y[0]))
     with pytest.raises(ValueError, match="lacks only part"):
         skip_missing(model)(dist.MultivariateNormal(torch.zeros(2), torch.eye(2)), y)
@@ -436,31 +453,27 @@ def local_level(y, prior, level):
     "prior", [dist.HalfNormal(200.0), dist.LogNormal(0.0, 2.0), dist.InverseGamma(0.001, 0.001)]
 )
 def test_raw_units_and_vague_priors(prior, level, others):
-    y, t = torch.tensor(nile.load().data["volume"].to_numpy()), torch.arange(1.0, 101)
+    y = torch.tensor(nile.load().data["volume"].to_numpy())
+    t = torch.arange(1.0, 101)
 
-    def exact(x):
-        drift, noise, mean = (
-            torch.tensor(x[0]).exp(),
-            torch.tensor(x[1]).exp(),
-            torch.tensor(100 * x[2]),
-        )
+    def exact_loss(x):
+        drift, noise = torch.tensor(x[:2]).exp()
+        mean = torch.tensor(100 * x[2])
         K = drift**2 * torch.minimum(t[:, None], t) + noise**2 * torch.eye(100)
-        priors = (
-            prior.log_prob(drift) + prior.log_prob(noise) + (level.log_prob(mean) if level else 0)
-        )
-        return -(MultivariateNormal(mean + 0 * y, K).log_prob(y) + priors).item()
+        priors = prior.log_prob(drift) + prior.log_prob(noise)
+        if level:
+            priors += level.log_prob(mean)
+        return -(MultivariateNormal(mean.expand(100), K).log_prob(y) + priors).item()
 
-    guide, best = MarkovGuide(local_level, "state", others), minimize(exact, [3.5, 4.8, 11.0])
+    best = minimize(exact_loss, [3.5, 4.8, 11.0])
+    guide = MarkovGuide(local_level, "state", others)
     report = gp.fit(guide, y, prior, level=level)
     assert report.converged
     if others == "point":
         assert abs(report.loss - best.fun) < 0.02
     elif level:
-        assert (
-            0.7
-            < guide.summary(y, prior, level)["level"].stddev / (100 * best.hess_inv[2, 2] ** 0.5)
-            < 1.4
-        )
+        laplace_stddev = 100 * best.hess_inv[2, 2] ** 0.5
+        assert 0.7 < guide.summary(y, prior, level)["level"].stddev / laplace_stddev < 1.4
 
 
 def test_summaries_of_sites_that_do_not_broadcast():

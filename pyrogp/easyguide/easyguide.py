@@ -5,11 +5,10 @@
 # %% auto #0
 __all__ = ['EasyGuide', 'easy_guide']
 
-# %% ../../nbs/api/easyguide/03_guide.ipynb #74ec5099
-import re
+# %% ../../nbs/api/easyguide/03_guide.ipynb #a7409b9e
 from abc import ABCMeta, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import wraps
 from pkgutil import resolve_name
 from typing import Any
@@ -23,17 +22,29 @@ from torch import Tensor
 from torch.distributions import constraints
 
 from .group import Group
-from .prototype import Call, NoteStored, Plate, trace_prototype
+from pyrogp.easyguide.prototype import (
+    Call,
+    NoteStored,
+    Plate,
+    listing,
+    sites_matching,
+    trace_prototype,
+)
 from ..module import Module
 from ..supports import PointMass, bijection, tensors_in
 from ..turns import TURN
 
 # %% ../../nbs/api/easyguide/03_guide.ipynb #17277102
 def _as_one_call(method: Callable[..., Any]) -> Callable[..., Any]:
+    "Make `method` open a call of the guide, unless one is open already."
+
     @wraps(method)
     def wrapped(self: "EasyGuide", *args: Any, **kwargs: Any) -> Any:
-        with TURN, nullcontext() if self._call is not None else self._calling(args, kwargs):
-            return method(self, *args, **kwargs)
+        with TURN:
+            if self._call is not None:
+                return method(self, *args, **kwargs)
+            with self._calling(args, kwargs):
+                return method(self, *args, **kwargs)
 
     return wrapped
 
@@ -48,26 +59,37 @@ def _fill_plates(value: Tensor, site: Any) -> Tensor:
 
 # %% ../../nbs/api/easyguide/03_guide.ipynb #f5543ffd
 def _starting_estimate(site: Any) -> PyroParam:
-    fn, transform = site["fn"], bijection(site["fn"].support, site["name"])
+    "The parameter for a site's point estimate, at the prototype's value."
+    fn, support = site["fn"], site["support"]
+    transform = bijection(fn.support, site["name"])  # which also refuses a discrete site
     value = site["value"].expand(fn.shape())
-    if not site["moves"]:
-        mixed = isinstance(site["support"], constraints.MixtureSameFamilyConstraint)
-        support = site["support"].base_constraint if mixed else site["support"]
-        return PyroParam(_fill_plates(value, site), support, fn.event_dim)
-    free = _fill_plates(transform.inv(value), site)
-    return PyroParam(free, constraints.real, free.dim() - len(fn.batch_shape))
+    if site["moves"]:
+        free = _fill_plates(transform.inv(value), site)
+        return PyroParam(free, constraints.real, free.dim() - len(fn.batch_shape))
+    if isinstance(support, constraints.MixtureSameFamilyConstraint):
+        support = support.base_constraint
+    return PyroParam(_fill_plates(value, site), support, fn.event_dim)
+
+# %% ../../nbs/api/easyguide/03_guide.ipynb #d4e5b4ca
+def _unused_attribute(guide: Module, site: Any) -> str:
+    "A name for a site's estimate that the guide does not have yet."
+    attribute = site["name"].replace(".", "_")
+    if site["moves"]:
+        attribute += "_free"
+    while hasattr(guide, attribute):
+        attribute += "_map"
+    return attribute
 
 # %% ../../nbs/api/easyguide/03_guide.ipynb #74615b5c
 class _Meta(_PyroModuleMeta, ABCMeta):
-    pass
+    "Lets a PyroModule have abstract methods."
 
 # %% ../../nbs/api/easyguide/03_guide.ipynb #c104672f
 class _Inspecting(Module, metaclass=_Meta):
     "What an EasyGuide knows about its model."
 
-    _call: Any = None
-    _on_next_call: Any = None  # what is left of `gp.load`
-    plates: dict[str, Plate]
+    _call: Any = None  # the `Call` that is open, if any
+    _on_next_call: Any = None  # the part of `gp.load` that has to wait for the model's arguments
     init: Callable[..., Tensor]
 
     def __init__(self, model: Callable[..., Any]) -> None:
@@ -75,29 +97,34 @@ class _Inspecting(Module, metaclass=_Meta):
         self._pyro_name = type(self).__name__
         self._model = (model,)  # in a tuple, so that a model that is a module stays apart
         self.prototype_trace: Trace | None = None
-        self.frames: dict[str, Any] = {}
-        self._stored: set[str] = set()  # the parameters of both that live in Pyro's store
+        self.frames: dict[str, Any] = {}  # the model's plates, as the prototype saw them
+        self.plates: dict[str, Plate] = {}  # the guide's plates, in the present call
+        self._stored: set[str] = set()  # the parameters of either that live in Pyro's store
 
     @property
     def model(self) -> Callable[..., Any]:
         return self._model[0]
 
     def _setup_prototype(self, *args: Any, **kwargs: Any) -> None:
-        self.prototype_trace = trace_prototype(
-            NoteStored(self._stored)(self.model), self.init, *args, **kwargs
-        )
-        sites = self.prototype_trace.nodes.values()
+        model = NoteStored(self._stored)(self.model)
+        self._set_prototype(trace_prototype(model, self.init, *args, **kwargs))
+
+    def _set_prototype(self, prototype: Trace) -> None:
+        self.prototype_trace = prototype
+        sites = prototype.nodes.values()
         self.frames = {frame.name: frame for site in sites for frame in site["cond_indep_stack"]}
 
     @contextmanager
     def _calling(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[None]:
         "One call of the guide, with these arguments."
-        if (waiting := self._on_next_call) is not None:
+        finish_loading = self._on_next_call
+        if finish_loading is not None:
             self._on_next_call = None
-            waiting(self, args, kwargs)
+            finish_loading(self, args, kwargs)
         if self.prototype_trace is None:
             self._setup_prototype(*args, **kwargs)
-        call = vars(self)["_call"] = Call(self.model, args, kwargs, self._stored)
+        call = Call(self.model, args, kwargs, self._stored)
+        vars(self)["_call"] = call  # a module's own way to set an attribute is slow
         self.plates.clear()
         try:
             with self._pyro_context, call:
@@ -116,15 +143,12 @@ class _Inspecting(Module, metaclass=_Meta):
         has_arguments = self._call is not None and (self._call.args or self._call.kwargs)
         return site["moves"] or bool(has_arguments and tensors_in(site["support"]))
 
-    def _model_plate(self, name: str) -> tuple[Any, ...]:
+    def _model_plate(self, name: str) -> tuple[Any, Any, Any]:
         "The size, subsample size and subsample that the model gives a plate in this call."
         if name not in self.frames or self.frames[name].size < 0 or self._call is None:
             return None, None, None
-        found: list[Any] = []
-        self._call.ask(
-            [name], lambda s: found.extend([s["fn"].size, s["fn"].subsample_size, s["value"]])
-        )
-        return tuple(found)
+        site = self._call.site(name)
+        return site["fn"].size, site["fn"].subsample_size, site["value"]
 
 # %% ../../nbs/api/easyguide/03_guide.ipynb #a41e7261
 class EasyGuide(_Inspecting):
@@ -133,7 +157,6 @@ class EasyGuide(_Inspecting):
     def __init__(self, model: Callable[..., Any]) -> None:
         super().__init__(model)
         self.groups: dict[str, Group] = {}
-        self.plates = {}
         self._estimates: dict[str, str] = {}  # the attribute that holds each site's estimate
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -170,9 +193,10 @@ class EasyGuide(_Inspecting):
             self.plates[name] = Plate(name, size, subsample_size, subsample, dim, *args, **kwargs)
         return self.plates[name]
 
-    def _inside(self, frames: Iterable[Any]) -> Any:
+    def _inside(self, frames: Iterable[Any]) -> AbstractContextManager[Any]:
         "Enter those of a site's plates that are not open yet."
-        closed = [plate for f in frames if (plate := self.plate(f.name)) not in _PYRO_STACK]
+        plates = (self.plate(frame.name) for frame in frames)
+        closed = [plate for plate in plates if plate not in _PYRO_STACK]
         if not closed:
             return nullcontext()
         with ExitStack() as stack:
@@ -183,45 +207,41 @@ class EasyGuide(_Inspecting):
     def group(self, match: str = ".*") -> Group:
         "The latent sites whose names begin with a match of the regular expression, in model order."
         if match not in self.groups:
-            sites = [site for name, site in self._sites().items() if re.match(match, name)]
-            if not sites:
-                raise ValueError(f"The pattern {match!r} matched no model sites. {self._choices()}")
-            self.groups[match] = Group(self, sites)
+            self.groups[match] = Group(self, sites_matching(self._sites(), match))
         return self.groups[match]
 
     def map_estimate(self, name: str) -> Tensor:
         "Give the model's site `name` a learned point estimate, and return its value."
-        if name not in self._sites():
-            raise ValueError(f"The model has no latent site {name!r}. {self._choices()}")
-        site = self._sites()[name]
+        sites = self._sites()
+        if name not in sites:
+            raise ValueError(
+                f"The model has no latent site {name!r}. Its latent sites are: {listing(sites)}."
+            )
+        site = sites[name]
         with self._inside(site["cond_indep_stack"]):
-            value = getattr(self, self._estimates.get(name) or self._add_estimate(site))
+            if name not in self._estimates:
+                self._estimates[name] = self._add_estimate(site)
+            value = getattr(self, self._estimates[name])
             if site["moves"]:
-                supports: list[Any] = []
-                self._call.ask([name], lambda current: supports.append(current["fn"].support))
-                value = bijection(supports[0], name)(value)
+                value = bijection(self._call.site(name)["fn"].support, name)(value)
             delta = PointMass(value, event_dim=site["fn"].event_dim, validate_args=False)
             return pyro.sample(name, delta)
 
     def _add_estimate(self, site: Any) -> str:
-        "Make the parameter for a site. It takes the site's name if that is free."
-        name = attribute = site["name"]
-        users_own = name in self._pyro_params or name in self._parameters
-        if site["moves"] or not users_own or name in self._estimates.values():
-            attribute = name.replace(".", "_") + "_free" * site["moves"]
-            while hasattr(self, attribute):
-                attribute += "_map"
-            with torch.inference_mode(False):
-                setattr(self, attribute, _starting_estimate(site))
-        self._estimates[name] = attribute
+        "The attribute for a site's estimate: the user's parameter of that name, or a new one."
+        name = site["name"]
+        is_parameter = name in self._pyro_params or name in self._parameters
+        if is_parameter and name not in self._estimates.values() and not site["moves"]:
+            return name
+        attribute = _unused_attribute(self, site)
+        with torch.inference_mode(False):
+            setattr(self, attribute, _starting_estimate(site))
         return attribute
-
-    def _choices(self) -> str:
-        names = list(self._sites())
-        return f"Its latent sites are: {', '.join(names[:20])}{', ...' * (len(names) > 20)}."
 
 # %% ../../nbs/api/easyguide/03_guide.ipynb #503ed83e
 class _Body:
+    "A decorated function, in a form that can be copied and pickled."
+
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
 
@@ -237,14 +257,18 @@ class _Body:
 
 # %% ../../nbs/api/easyguide/03_guide.ipynb #0736d313
 def _find_body(path: str) -> _Body:
+    "The function at `module:name`, or inside the guide that has taken that name."
     found = resolve_name(path)
     return found._body if isinstance(found, EasyGuide) else _Body(found)
 
 # %% ../../nbs/api/easyguide/03_guide.ipynb #5c75584e
 class _DecoratedGuide(EasyGuide):
+    "A guide whose body is a function, and which goes by that function's name."
+
     def __init__(self, model: Callable[..., Any], function: Callable[..., Any]) -> None:
         super().__init__(model)
-        self._pyro_name, self._body = function.__name__, _Body(function)
+        self._pyro_name = function.__name__
+        self._body = _Body(function)
 
     def guide(self, *args: Any, **kwargs: Any) -> Any:
         return self._body.function(self, *args, **kwargs)

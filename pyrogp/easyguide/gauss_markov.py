@@ -18,52 +18,77 @@ from torch import Tensor
 from ..checks import as_tensor, is_transformed
 from ..linalg import solve_lower, times
 
+# %% ../../nbs/api/easyguide/04_gauss_markov.ipynb #c73a4326
+def _steps(matrices: Tensor, start: int, stop: int | None = None, stride: int = 1) -> Tensor:
+    "A view of some steps. Time is the third axis from the end, before each step's matrix."
+    return matrices[..., start:stop:stride, :, :]
+
 # %% ../../nbs/api/easyguide/04_gauss_markov.ipynb #051639ee
 def scan(A: Tensor, b: Tensor, act: Callable[[Tensor, Tensor], Tensor] = times) -> Tensor:
-    "x[t] = act(A[t], x[t − 1]) + b[t], from x[0] = b[0]. Time is the third axis from the end."
-    if (count := b.shape[-3]) < 2:
+    "Solve x[t] = act(A[t], x[t − 1]) + b[t], from x[0] = b[0]."
+    count = b.shape[-3]
+    if count < 2:
         return b
-    first, second = (
-        (..., slice(0, count - 1, 2), slice(None), slice(None)),
-        (..., slice(1, None, 2), slice(None), slice(None)),
-    )
-    odd = scan(times(A[second], A[first]), act(A[second], b[first]) + b[second], act)
+    A_first, A_second = _steps(A, 0, -1, stride=2), _steps(A, 1, stride=2)  # of each pair of steps
+    b_first, b_second = _steps(b, 0, -1, stride=2), _steps(b, 1, stride=2)
+    odd = scan(times(A_second, A_first), act(A_second, b_first) + b_second, act)
+    before_even = _steps(odd, 0, (count - 1) // 2)
+    even = act(_steps(A, 2, stride=2), before_even) + _steps(b, 2, stride=2)
+
     x = odd.new_empty(*odd.shape[:-3], *b.shape[-3:])
-    x[..., 0, :, :], x[second] = b[..., 0, :, :], odd
-    x[..., 2::2, :, :] = (
-        act(A[..., 2::2, :, :], odd[..., : (count - 1) // 2, :, :]) + b[..., 2::2, :, :]
-    )
+    x[..., 0, :, :] = b[..., 0, :, :]
+    x[..., 1::2, :, :] = odd
+    x[..., 2::2, :, :] = even
     return x
+
+# %% ../../nbs/api/easyguide/04_gauss_markov.ipynb #5bc2ee5e
+def _propagate(A: Tensor, covariance: Tensor) -> Tensor:
+    return times(times(A, covariance), A.mT)
+
+# %% ../../nbs/api/easyguide/04_gauss_markov.ipynb #26553383
+def _check_shape(name: str, matrices: Tensor, m: Tensor, is_vector: bool) -> None:
+    "Refuse matrices that do not broadcast to one for each step of the means `m`."
+    count, size = m.shape[-3:-1]
+    steps = matrices.shape[-3] if matrices.dim() > 2 else 1
+    if matrices.shape[-2:] == (size, size) and steps in (1, count):
+        return
+    given = matrices.shape if is_vector else matrices.shape[:-2]
+    wanted = (count, size, size) if is_vector else (count,)
+    raise ValueError(
+        f"{name} has shape {tuple(given)}, but loc calls for one that broadcasts to {wanted}."
+    )
 
 # %% ../../nbs/api/easyguide/04_gauss_markov.ipynb #90c49f89
 def _as_matrices(
     loc: Any, scale: Any, transition: Any, scale_tril: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
-    "m, A and B, with shapes (..., T, d, 1), (..., T, d, d) and (..., T, d, d)."
-    vector, loc = scale_tril is not None, as_tensor(loc, "loc")
-    if (scale is not None) == vector or loc.dim() < 1 + vector:
+    "m, A and B, which broadcast to (..., T, d, 1), (..., T, d, d) and (..., T, d, d)."
+    loc = as_tensor(loc, "loc")
+    is_vector = scale_tril is not None
+    if (scale is None) == (scale_tril is None) or loc.dim() < (2 if is_vector else 1):
         raise ValueError(
             "Pass loc of shape (..., T) with scale, or of shape (..., T, d) with scale_tril."
         )
-    loc = loc if loc.is_floating_point() else loc.to(torch.get_default_dtype())
-    A, B = (
-        torch.as_tensor(part, dtype=loc.dtype, device=loc.device)
-        for part in (transition, scale_tril if vector else scale)
-    )
-    if not vector:
-        loc, A, B = loc[..., None], A[..., None, None], B[..., None, None]
-    count, size = loc.shape[-2:]
-    A = A if A.dim() else A * torch.eye(size, dtype=A.dtype, device=A.device)
-    for name, part in (("transition", A), ("The scale", B)):
-        if part.shape[-2:] != (size, size) or part.shape[-3:-2].numel() not in (1, count):
-            shape, wanted = (
-                (part.shape, (count, size, size)) if vector else (part.shape[:-2], (count,))
-            )
-            raise ValueError(
-                f"{name} has shape {tuple(shape)}, but loc calls for one that broadcasts to "
-                f"{wanted}."
-            )
-    return loc[..., None], A, B
+    if not loc.is_floating_point():
+        loc = loc.to(torch.get_default_dtype())
+    m = loc[..., None]
+    A = torch.as_tensor(transition, dtype=m.dtype, device=m.device)
+    B = torch.as_tensor(scale_tril if is_vector else scale, dtype=m.dtype, device=m.device)
+    if not is_vector:
+        m, A, B = m[..., None], A[..., None, None], B[..., None, None]
+    elif A.dim() == 0:
+        A = A * torch.eye(m.shape[-2], dtype=m.dtype, device=m.device)
+    _check_shape("transition", A, m, is_vector)
+    _check_shape("scale_tril" if is_vector else "scale", B, m, is_vector)
+    return m, A, B
+
+# %% ../../nbs/api/easyguide/04_gauss_markov.ipynb #12e2855e
+def _check_scale(B: Tensor) -> None:
+    if not constraints.lower_cholesky.check(B).all():
+        raise ValueError(
+            "GaussMarkov needs a positive scale, "
+            "or a lower-triangular one with a positive diagonal, but found invalid values."
+        )
 
 # %% ../../nbs/api/easyguide/04_gauss_markov.ipynb #3ecaac2d
 class GaussMarkov(TorchDistribution):
@@ -81,18 +106,13 @@ class GaussMarkov(TorchDistribution):
         scale_tril: Any = None,  # for vectors: the Cholesky factor of that covariance
         validate_args: bool | None = None,
     ) -> None:
-        self._m, self._A, self._B = parts = _as_matrices(loc, scale, transition, scale_tril)
-        batch = torch.broadcast_shapes(*(part.shape[:-3] for part in parts))
-        super().__init__(batch, self._m.shape[-3 : -2 if scale_tril is None else -1], validate_args)
-        if (
-            self._validate_args
-            and not is_transformed()
-            and not constraints.lower_cholesky.check(self._B).all()
-        ):
-            raise ValueError(
-                "GaussMarkov needs a positive scale, or a lower-triangular one with a positive "
-                "diagonal, but found invalid values."
-            )
+        m, A, B = _as_matrices(loc, scale, transition, scale_tril)
+        self._m, self._A, self._B = m, A, B
+        batch_shape = torch.broadcast_shapes(m.shape[:-3], A.shape[:-3], B.shape[:-3])
+        event_shape = m.shape[-3:-2] if scale_tril is None else m.shape[-3:-1]
+        super().__init__(batch_shape, event_shape, validate_args)
+        if self._validate_args and not is_transformed():
+            _check_scale(B)
 
     @property
     def support(self) -> Any:
@@ -110,19 +130,23 @@ class GaussMarkov(TorchDistribution):
         values = columns.reshape(columns.shape[:-3] + self.event_shape)
         return values.expand(torch.broadcast_shapes(values.shape, self.shape()))
 
+    def _deviations(self, noise: Tensor) -> Tensor:
+        "z − m, for each column of the noise ε."
+        return scan(self._each_step(self._A), times(self._B, noise))
+
     def rsample(self, sample_shape: Any = ()) -> Tensor:
         noise = self._m.new_empty(*sample_shape, *self.batch_shape, *self._m.shape[-3:]).normal_()
-        return self._as_event(self._m + scan(self._each_step(self._A), times(self._B, noise)))
+        return self._as_event(self._m + self._deviations(noise))
 
     def step_log_probs(self, value: Tensor) -> Tensor:
         "The log density of each state given the one before, along a last axis."
         if value.shape[-self.event_dim :] != self.event_shape:
             raise ValueError(
-                f"The value has shape {tuple(value.shape)}, but a path has shape "
-                f"{tuple(self.event_shape)}."
+                f"The value has shape {tuple(value.shape)}, "
+                f"but a path has shape {tuple(self.event_shape)}."
             )
         deviation = value.reshape(value.shape[: -self.event_dim] + self._m.shape[-3:]) - self._m
-        before = torch.nn.functional.pad(deviation[..., :-1, :, :], (0, 0, 0, 0, 1, 0))
+        before = torch.nn.functional.pad(_steps(deviation, 0, -1), (0, 0, 0, 0, 1, 0))
         B, size = self._B, self._B.shape[-1]
         inverse = B.reciprocal() if size == 1 else solve_lower(B, torch.eye(size).to(B))
         noise = times(inverse, deviation - times(self._A, before))
@@ -136,10 +160,8 @@ class GaussMarkov(TorchDistribution):
         return self.step_log_probs(value).sum(-1)
 
     def entropy(self) -> Tensor:
-        return (
-            self._log_normalizers().expand(*self.batch_shape, self.event_shape[0]).sum(-1)
-            + self.event_shape.numel() / 2
-        )
+        normalizers = self._log_normalizers().expand(*self.batch_shape, self.event_shape[0])
+        return normalizers.sum(-1) + self.event_shape.numel() / 2
 
     @property
     def mean(self) -> Tensor:
@@ -147,14 +169,13 @@ class GaussMarkov(TorchDistribution):
 
     @property
     def variance(self) -> Tensor:
-        A, Q = map(self._each_step, torch.broadcast_tensors(self._A, times(self._B, self._B.mT)))
-        covariances = scan(A, Q, lambda A, x: times(times(A, x), A.mT))
+        A, Q = torch.broadcast_tensors(self._A, times(self._B, self._B.mT))
+        covariances = scan(self._each_step(A), self._each_step(Q), _propagate)
         return self._as_event(covariances.diagonal(0, -2, -1).unsqueeze(-1))
 
     @property
     def scale_tril(self) -> Tensor:
         "The dense Cholesky factor of the whole path's covariance, step after step."
         size = self.event_shape.numel()
-        noise = torch.eye(size).to(self._m).reshape(*self._m.shape[-3:-1], size)
-        factor = scan(self._each_step(self._A), times(self._B, noise)).flatten(-3, -2)
-        return factor.expand(*self.batch_shape, size, size)
+        identity = torch.eye(size).to(self._m).reshape(*self._m.shape[-3:-1], size)
+        return self._deviations(identity).flatten(-3, -2).expand(*self.batch_shape, size, size)

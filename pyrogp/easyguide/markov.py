@@ -5,268 +5,53 @@
 # %% auto #0
 __all__ = ['MarkovGuide']
 
-# %% ../../nbs/api/easyguide/11_markov.ipynb #a68b3332
-import math
-import warnings
+# %% ../../nbs/api/easyguide/11_markov.ipynb #ff01232b
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import pyro
 import pyro.distributions as dist
 import torch
-from pyro import poutine
-from pyro.nn.module import PyroParam
 from pyro.poutine.messenger import Messenger
-from torch import Tensor, nn
-from torch.distributions import constraints, transform_to
+from torch import Tensor
 
-from ..checks import is_transformed
-from .chain import Chain, is_real, typical_spread, typical_value
-from .easyguide import EasyGuide
+from .chain import Chain, is_real
 from .gauss_markov import GaussMarkov
 from .group import Group
-from .missing import skip_missing
 from .profile import profile_plan
-from .prototype import NoteStored, within_plates
-from .solution import Solution
-from .summary import Marginal, Summary, of_draws, of_gaussian
-from ..linalg import solve_lower
+from .prototype import within_plates
+from .solving import SolvingGuide
+from .summary import Marginal, Summary, of_gaussian, summarize
 from ..plan import Plan
-from ..solvers.chain import Path, in_order
+from ..solvers.chain import Path
 from ..supports import bijection, elementwise
 from ..turns import TURN, unseen
 
-# %% ../../nbs/api/easyguide/11_markov.ipynb #753d7bea
-class _WithGlobals(EasyGuide):
-    "The part of a MarkovGuide that is stored."
+# %% ../../nbs/api/easyguide/11_markov.ipynb #824b1e35
+def _in_plates(path: Path, chain: Chain) -> Path:
+    "The path in the model's dtype, with the shape of its plates in place of the axis of series."
+    outer = path.loc.shape[:-3]
 
-    scale_tril: Any
+    def reshaped(part: Tensor) -> Tensor:
+        inner = part.shape[len(outer) + 1 :]
+        return part.to(chain.like).reshape(*outer, *chain.shape, *inner)
 
-    def __init__(
-        self, model: Callable[..., Any], match: str = "state_[0-9]+", others: str = "point"
-    ) -> None:
-        if others not in ("point", "gaussian"):
-            raise ValueError(f'others is {others!r}: pass "point" or "gaussian".')
-        super().__init__(skip_missing(model))
-        self.match, self.others = match, others
-        self._shapes: dict[str, torch.Size] | None = None  # of the global sites
-        self._subsampled: list[str] = []
-        self._globals: Group | None = None  # if they have a Gaussian
-
-    def init(self, site: Any) -> Tensor:
-        "A starting value for a site, in the middle of its prior. Override it, or assign another."
-        return typical_value(site)
-
-    def _setup_prototype(self, *args: Any, **kwargs: Any) -> None:
-        chain = Chain(self, partial(NoteStored(self._stored)(self.model), *args, **kwargs), {})
-        for name, site in chain.globals.items():
-            transform = bijection(site["fn"].support, name)
-            if (
-                "init" not in vars(self)
-                and type(self).init is _WithGlobals.init
-                and is_real(site["support"])
-            ):
-                # A coefficient of exactly zero would hide the states from the data.
-                site["value"] = site["value"] + 0.01 * min(1, typical_spread(site))
-            site["free"] = transform.inv(site["value"]).flatten()
-        self._adopt(chain)
-        if self.others == "gaussian" and chain.globals and "loc" not in self._parameters:
-            loc = torch.cat([site["free"] for site in chain.globals.values()])
-            if len(loc) > 100:
-                raise ValueError(
-                    f"The global sites hold {len(loc):,} numbers, and a Gaussian over them serves "
-                    "100."
-                )
-            with torch.inference_mode(False):
-                self.loc = nn.Parameter(loc.clone())
-                self.scale_tril = PyroParam(
-                    0.01 * torch.eye(len(loc)).to(loc), constraints.lower_cholesky
-                )
-
-    def _adopt(self, chain: Chain) -> None:
-        "Make this call's sites the prototype, if its globals are the ones that the guide has."
-        if chain.drawn.keys() - chain.series or len(chain.drawn) > 1:
-            raise ValueError(
-                f"The plates {sorted(chain.drawn)} subsample: MarkovGuide allows that for one "
-                "plate of series only."
-            )
-        shapes = {name: _full_shape(site) for name, site in chain.globals.items()}
-        for name, _ in sorted(
-            set(shapes.items()) ^ set((shapes if self._shapes is None else self._shapes).items())
-        ):
-            raise ValueError(
-                f"The site {name!r} is shared by all series, but is new, gone or of another shape "
-                "in "
-                "this call. Fit a new guide, or make the site part of the chain."
-            )
-        self._shapes, self._subsampled, self.prototype_trace = (
-            shapes,
-            list(chain.drawn),
-            chain.prototype,
-        )
-        self.frames = {
-            f.name: f for site in chain.prototype.nodes.values() for f in site["cond_indep_stack"]
-        }
-        if self.others == "gaussian" and shapes:
-            self._globals = Group(self, list(chain.globals.values()), set())
-
-    def _centre(self, loc: Tensor | None = None) -> tuple[dict[str, Tensor], Any]:
-        "The globals at their estimates or at `loc`, and the log Jacobian that a Gaussian needs."
-        with poutine.block(), within_plates([]):
-            if self._globals is None:
-                return {name: self.map_estimate(name) for name in self._shapes or ()}, 0.0
-            points = self._globals.unpack(self.loc if loc is None else loc)
-        return {name: point.v for name, point in points.items()}, -sum(
-            point.log_density.sum() for point in points.values()
-        )
-
-    def _values(self, loc: Tensor | None = None) -> dict[str, Tensor]:
-        return {name: value.detach() for name, value in self._centre(loc)[0].items()}
-
-# %% ../../nbs/api/easyguide/11_markov.ipynb #aa9300d6
-def _full_shape(site: Any) -> torch.Size:
-    shape = list(site["fn"].batch_shape)
-    for frame in site["cond_indep_stack"]:
-        shape[frame.dim] = frame.full_size
-    return torch.Size(shape) + site["fn"].event_shape
-
-# %% ../../nbs/api/easyguide/11_markov.ipynb #5104a26f
-def _unconstrained(path: Path) -> list[Tensor]:
-    free = transform_to(constraints.lower_cholesky).inv
-    return list(path._replace(scale=free(path.scale), static_scale=free(path.static_scale)))
-
-
-def _responses(
-    solution: Solution, values_at: Callable[[Tensor], dict[str, Tensor]], loc: Tensor, L: Tensor
-) -> list[Tensor]:
-    "The slope of each part of the path along each column of L."
-    centre, sides = (solution.q, solution.elbo, solution.settled), []
-    for point in torch.cat([loc + L.T, loc - L.T]):
-        solution.solve(values_at(point))
-        sides.append(_unconstrained(in_order(solution.q)))
-        solution.q, solution.elbo, solution.settled = centre
-    return [torch.sub(*torch.stack(part).chunk(2)) / 2 for part in zip(*sides, strict=True)]
-
-
-def _moved(path: Path, responses: list[Tensor], offset: Tensor) -> Path:
-    "The path for globals that lie `offset` standard deviations from their centre."
-    parts = zip(_unconstrained(path), responses, strict=True)
-    free = Path(*(part + torch.tensordot(offset.to(slope), slope, 1) for part, slope in parts))
-    scale = transform_to(constraints.lower_cholesky)
-    return free._replace(scale=scale(free.scale), static_scale=scale(free.static_scale))
-
-# %% ../../nbs/api/easyguide/11_markov.ipynb #5990bdcc
-class _Cache:
-    "The last call's solution. It holds that call's data, so a copy of the guide starts without."
-
-    solution: Any = None
-    path: Path
-    spread: Any = None  # the Gaussian over the globals, and the responses to it
-    checked: Any = None  # the sites and shapes of the last model to pass the checks
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {}
-
-# %% ../../nbs/api/easyguide/11_markov.ipynb #1afdf2e1
-class _Solving(_WithGlobals):
-    "The part of a MarkovGuide that is worked out for each call."
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._cache = _Cache()
-
-    def _new_solution(self, rows: dict[str, Tensor]) -> Solution:
-        values, cache, call = self._values(), self._cache, self._call
-        chain = Chain(self, partial(self.model, *call.args, **call.kwargs), values | rows)
-        self._adopt(chain)
-        solution = Solution(chain)
-        structure = chain.count, chain.size, list(chain.prototype.nodes)
-        solution.check(
-            self._values(),
-            structure != cache.checked or math.prod(chain.shape) > 1 >= self._checked_series,
-        )
-        cache.checked, self._checked_series = structure, math.prod(chain.shape)
-        return solution
-
-    _checked_series = 0
-
-    def _keep(self, solution: Solution) -> None:
-        solution.finish(self._values())
-        self._cache.solution, self._cache.path, self._cache.spread = (
-            solution,
-            in_order(solution.q),
-            None,
-        )
-
-    @torch.inference_mode(False)
-    def _solve(self) -> Solution:
-        "The solution for the present call, from the cache if that still holds."
-        if is_transformed():
-            raise ValueError(
-                "A MarkovGuide iterates until it converges, so it cannot be traced or compiled: "
-                "use gp.fit."
-            )
-        call, old = self._call, self._cache.solution
-        rows, values = {name: self.plate(name).indices for name in self._subsampled}, self._values()
-        if old is not None and old.holds_for(
-            partial(self.model, *call.args, **call.kwargs), values, rows
-        ):
-            return old
-        solution, values = self._new_solution(rows), self._values()
-        if (
-            old is not None
-            and old.q.W.shape == solution.q.W.shape
-            and not rows
-            and _same_objects(old.chain.run, call)
-        ):
-            solution.q, solution.points = (
-                old.q,
-                old.points,
-            )  # as in SVI, where only the globals moved
-        while solution.solve(values) and solution.refine(values):
-            pass
-        if not solution.elbo.isfinite().all():
-            solution.check(values)
-        if not solution.settled:
-            warnings.warn(
-                "The Gaussian over the states did not settle for these data, as can happen with "
-                "heavy-tailed noise. Treat it as a rough answer.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-        self._keep(solution)
-        return solution
-
-    def _path_at(self, drawn: Tensor) -> Path:
-        "The path for these unconstrained values of the globals."
-        cache = self._cache
-        with poutine.block(), torch.inference_mode(False):
-            loc, L = self.loc.detach().clone(), self.scale_tril.detach()
-            if cache.spread is None or not (
-                torch.equal(cache.spread[0], loc) and torch.equal(cache.spread[1], L)
-            ):
-                cache.spread = loc, L, _responses(cache.solution, self._values, loc, L)
-                cache.solution.finish(self._values())
-        offset = solve_lower(L, (drawn - loc).unsqueeze(-1)).squeeze(-1)
-        outer = offset.shape[: max(0, offset.dim() - 1 - len(cache.solution.chain.shape))]
-        return _moved(cache.path, cache.spread[2], offset.reshape(*outer, -1))
-
-# %% ../../nbs/api/easyguide/11_markov.ipynb #9a1846e2
-def _same_objects(run: Any, call: Any) -> bool:
-    old, new = [*run.args, *run.keywords.values()], [*call.args, *call.kwargs.values()]
-    return len(old) == len(new) and all(a is b for a, b in zip(old, new, strict=True))
+    return Path(*map(reshaped, path))
 
 # %% ../../nbs/api/easyguide/11_markov.ipynb #dc136956
 class _PartlyMasked(GaussMarkov):
-    steps: Tensor
+    "A path of which only some steps count in the log density."
+
+    counted: Tensor  # (..., T)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        return torch.where(self.steps, self.step_log_probs(value), 0).sum(-1)
+        return torch.where(self.counted, self.step_log_probs(value), 0).sum(-1)
 
-
+# %% ../../nbs/api/easyguide/11_markov.ipynb #81d03d9e
 class _Masks(Messenger):
+    "Gives each site the mask that it has in the model."
+
     def __init__(self, masks: dict[str, Tensor]) -> None:
         super().__init__()
         self.masks = masks
@@ -274,36 +59,50 @@ class _Masks(Messenger):
     def _pyro_sample(self, msg: Any) -> None:
         msg["mask"] = self.masks.get(msg["name"], msg["mask"])
 
-# %% ../../nbs/api/easyguide/11_markov.ipynb #e87b3b69
-def _shaped(path: Path, chain: Chain) -> Path:
-    "The path in the model's dtype, with the shape of its plates in place of the axis of series."
-    outer = path.loc.shape[:-3]
-    return Path(
-        *(
-            part.to(chain.like).reshape(*outer, *chain.shape, *part.shape[len(outer) + 1 :])
-            for part in path
-        )
-    )
-
-
+# %% ../../nbs/api/easyguide/11_markov.ipynb #93c8dc49
 def _states_given(path: Path, chain: Chain, statics: Tensor) -> GaussMarkov:
-    loc = path.loc + (path.shift * (statics - path.static_loc)[..., None, None, :]).sum(-1)
+    "The Gaussian over the unconstrained states, whose mean the `statics` shift."
+    deviation = statics - path.static_loc
+    loc = path.loc + (path.shift * deviation[..., None, None, :]).sum(-1)
     kind = _PartlyMasked if chain.masks else GaussMarkov
     if chain.size == 1:
-        fn = kind(
-            loc[..., 0], path.scale[..., 0, 0], path.transition[..., 0, 0], validate_args=False
-        )
+        scale, transition = path.scale[..., 0, 0], path.transition[..., 0, 0]
+        fn = kind(loc[..., 0], scale, transition, validate_args=False)
     else:
-        fn = kind(loc, None, path.transition, scale_tril=path.scale, validate_args=False)
+        fn = kind(loc, transition=path.transition, scale_tril=path.scale, validate_args=False)
     if isinstance(fn, _PartlyMasked):
-        seen = chain.like.new_ones(chain.shape, dtype=torch.bool)
-        fn.steps = torch.stack(
-            [seen & chain.masks.get(name, True) for name in chain.step_names], -1
-        )
+        all_series = chain.like.new_ones(chain.shape, dtype=torch.bool)
+        masks = [all_series & chain.masks.get(name, True) for name in chain.step_names]
+        fn.counted = torch.stack(masks, -1)
     return fn
 
+# %% ../../nbs/api/easyguide/11_markov.ipynb #194ade59
+def _group_marginals(group: Group, loc: Tensor, var: Tensor) -> dict[str, Marginal]:
+    "The marginals of a group's sites that have one, from the moments of its vector."
+    found = {}
+    for (piece, own_loc), (_, own_var) in zip(group.split(loc), group.split(var), strict=True):
+        fn = piece.site["fn"]
+        support = elementwise(fn.support)
+        if piece.site["moves"] or support.event_dim > 0:
+            continue
+        transform = None if is_real(support) else bijection(support, piece.name)
+        own_loc = own_loc.reshape(fn.shape()).clone()  # the caller may write to it
+        found[piece.name] = of_gaussian(own_loc, own_var.reshape(fn.shape()), transform)
+    return found
+
+# %% ../../nbs/api/easyguide/11_markov.ipynb #e95d88b4
+def _exact_marginals(chain: Chain, path: Path) -> dict[str, Marginal]:
+    given_statics = _states_given(path, chain, path.static_loc).variance.reshape(path.loc.shape)
+    from_statics = (path.shift @ path.static_scale.unsqueeze(-3)).square().sum(-1)
+    var = given_statics + from_statics
+    found = _group_marginals(chain.states, path.loc.flatten(-2), var.flatten(-2))
+    if chain.statics is not None:
+        static_var = path.static_scale.square().sum(-1)
+        found |= _group_marginals(chain.statics, path.static_loc, static_var)
+    return found
+
 # %% ../../nbs/api/easyguide/11_markov.ipynb #bd9d6333
-class MarkovGuide(_Solving):
+class MarkovGuide(SolvingGuide):
     "The best Gaussian over the chain of sites that `match` a regular expression."
 
     def __init__(
@@ -316,42 +115,41 @@ class MarkovGuide(_Solving):
 
     def guide(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         "Sample every latent site for these data, and return the values by name."
-        chain, path = self._solve().chain, self._cache.path
+        chain, path = self._solve()
         if self._globals is None:
             values = {name: self.map_estimate(name) for name in chain.globals}
         else:
             q = dist.MultivariateNormal(self.loc, scale_tril=self.scale_tril, validate_args=False)
             drawn, values = self._globals.sample(self._full_name("globals"), q)
             path = self._path_at(drawn)
-        path = _shaped(path, chain)
         with _Masks(chain.masks):
-            statics = path.static_loc
-            if chain.statics is not None:
-                q = dist.MultivariateNormal(
-                    statics, scale_tril=path.static_scale, validate_args=False
-                )
-                mask = chain.masks.get(chain.statics.pieces[0].name, True)
-                statics, more = chain.statics.sample(self._full_name("statics"), q.mask(mask))
-                values |= more
-            return (
-                values
-                | chain.states.sample(
-                    self._full_name("states"), _states_given(path, chain, statics)
-                )[1]
-            )
+            return values | self._sample_series(chain, _in_plates(path, chain))
+
+    def _sample_series(self, chain: Chain, path: Path) -> dict[str, Tensor]:
+        "Sample the statics, and then the states."
+        statics = path.static_loc
+        static_values: dict[str, Tensor] = {}
+        if chain.statics is not None:
+            q = dist.MultivariateNormal(statics, scale_tril=path.static_scale, validate_args=False)
+            mask = chain.masks.get(chain.statics.pieces[0].name, True)
+            statics, static_values = chain.statics.sample(self._full_name("statics"), q.mask(mask))
+        states = _states_given(path, chain, statics)
+        _, state_values = chain.states.sample(self._full_name("states"), states)
+        return static_values | state_values
 
     @contextmanager
     def _all_series(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Iterator[tuple[Chain, Path]]:
+        "A call that no handler sees, and that must solve for all the series in order."
         with unseen(), within_plates([]), self._calling(args, kwargs):
-            chain = self._solve().chain
-            if chain.drawn:
+            chain, path = self._solve()
+            if chain.subsampled:
                 raise ValueError(
-                    f"The plate {next(iter(chain.drawn))!r} picks series at random: pass arguments "
-                    "under which it does not."
+                    f"The plate {next(iter(chain.subsampled))!r} picks series at random: "
+                    "pass arguments under which it does not."
                 )
-            yield chain, _shaped(self._cache.path, chain)
+            yield chain, _in_plates(path, chain)
 
     def path(self, *args: Any, **kwargs: Any) -> GaussMarkov:
         "The Gaussian over the unconstrained states, given all other sites at their centres."
@@ -361,121 +159,18 @@ class MarkovGuide(_Solving):
     @torch.no_grad()
     def summary(self, *args: Any, **kwargs: Any) -> Summary:
         "The marginal posterior of every site. A missing observation gets its forecast."
+        exact, points = {}, {}
         with self._all_series(args, kwargs) as (chain, path):
-            exact, points = (
-                ({}, {}) if self._globals else (_exact_marginals(chain, path), self._values())
-            )
+            if self._globals is None:
+                exact = _exact_marginals(chain, path)
+                points = self._values()
+        model = partial(self.model, *args, **kwargs)
+        guide = partial(self, *args, **kwargs)
         with unseen(), within_plates([]):
-            return _summarize(self, args, kwargs, chain, exact, points)
+            return summarize(model, guide, chain, exact, points)
 
     @contextmanager
     def fit_plan(self, *args: Any, **kwargs: Any) -> Iterator[Plan]:
         "Advice for `fit`, valid within the context."
         with TURN, self._calling(args, kwargs), profile_plan(self) as plan:
             yield plan
-
-# %% ../../nbs/api/easyguide/11_markov.ipynb #e95d88b4
-def _exact_marginals(chain: Chain, path: Path) -> dict[str, Marginal]:
-    var = _states_given(path, chain, path.static_loc).variance.reshape(path.loc.shape)
-    var = var + (path.shift @ path.static_scale.unsqueeze(-3)).square().sum(-1)
-    moments = (
-        (path.loc.flatten(-2), var.flatten(-2)),
-        (path.static_loc, path.static_scale.square().sum(-1)),
-    )
-    found = {}
-    for group, pair in zip(chain.groups, moments, strict=False):
-        columns = (part.split([piece.size for piece in group.pieces], -1) for part in pair)
-        for piece, loc, var in zip(group.pieces, *columns, strict=True):
-            site, support = piece.site, elementwise(piece.site["fn"].support)
-            if not site["moves"] and support.event_dim == 0:
-                transform = None if is_real(support) else bijection(support, piece.name)
-                found[piece.name] = of_gaussian(
-                    loc.reshape(site["fn"].shape()).clone(),
-                    var.reshape(site["fn"].shape()),
-                    transform,
-                )
-    return found
-
-# %% ../../nbs/api/easyguide/11_markov.ipynb #aeeb3dc2
-def _summarize(
-    guide: MarkovGuide,
-    args: Any,
-    kwargs: Any,
-    chain: Chain,
-    exact: dict[str, Marginal],
-    points: dict[str, Tensor],
-) -> Summary:
-    def run(values: dict[str, Tensor]) -> dict[str, Any]:
-        nodes = (
-            poutine.trace(poutine.condition(guide.model, values | points))
-            .get_trace(*args, **kwargs)
-            .nodes
-        )
-        return {
-            name: site
-            for name, site in nodes.items()
-            if isinstance(site.get("fn"), torch.distributions.Distribution)
-        }
-
-    sites = run(guide(*args, **kwargs))
-    one = {name: site["value"] for name, site in sites.items() if site["value"].numel()}
-    derived = {name for name in one if sites[name]["infer"].get("_deterministic")}
-    wanted = (
-        one.keys() & {*chain.prototype.nodes, *chain.fills, *derived} - exact.keys() - points.keys()
-    )
-    count = min(2000, max(100, 2**26 // sum(value.numel() for value in one.values())))
-    draws = (
-        _draws(
-            guide, args, kwargs, chain, count, run, {name: one[name] for name in wanted}, derived
-        )
-        if wanted
-        else {}
-    )
-    return Summary(
-        {
-            name: exact.get(name) or of_draws(draws[name] if name in draws else value[None].clone())
-            for name, value in one.items()
-        }
-    )
-
-# %% ../../nbs/api/easyguide/11_markov.ipynb #5e30ab17
-def _draws(
-    guide: MarkovGuide,
-    args: Any,
-    kwargs: Any,
-    chain: Chain,
-    count: int,
-    run: Callable[[dict[str, Tensor]], dict[str, Any]],  # the model's sites, given its latent ones
-    wanted: dict[str, Tensor],  # one value of each site to draw
-    derived: set[str],
-) -> dict[str, Tensor]:
-    with (plate := pyro.plate("_draws", count, dim=-1 - chain.rank)):
-        latent = guide(*args, **kwargs)
-
-    def alone(i: int) -> dict[str, Any]:
-        nodes: Any = chain.prototype.nodes
-        return run(
-            {name: value[i].reshape(nodes[name]["value"].shape) for name, value in latent.items()}
-        )
-
-    with suppress(RuntimeError, ValueError, IndexError):
-        with plate if chain.series else nullcontext():
-            sites, draws = run(latent), {}
-        last = alone(-1) if derived else {}
-        for name, like in wanted.items():
-            value = sites[name]["value"]
-            draws[name] = (
-                value.expand(count, *like.shape)
-                if name in derived and value.shape == like.shape
-                else value.reshape(count, *like.shape)
-            )
-            if len(value.shape) > like.dim() and len(value) != count:
-                break
-            if name in derived and not torch.allclose(draws[name][-1], last[name]["value"]):
-                break
-        else:
-            return draws
-    runs = (
-        [sites[name]["value"] for name in wanted] for sites in map(alone, range(min(count, 1000)))
-    )
-    return dict(zip(wanted, map(torch.stack, zip(*runs, strict=True)), strict=True))

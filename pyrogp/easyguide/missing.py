@@ -33,19 +33,19 @@ def _masked(fn: Any, seen: Tensor, name: str) -> Any:
         seen = entries.all(-1)
     return dist.MaskedDistribution(fn, seen)
 
+# %% ../../nbs/api/easyguide/05_missing.ipynb #267218e8
+def _plate_shape() -> torch.Size:
+    "The batch shape that the open plates span."
+    sized = [frame for frame in get_plates() if frame.size > 0]
+    shapes = [(frame.size,) + (1,) * (-frame.dim - 1) for frame in sized if frame.dim is not None]
+    return torch.broadcast_shapes((), *shapes)
+
 # %% ../../nbs/api/easyguide/05_missing.ipynb #98fabc70
 def draw_for(site: Any) -> Tensor:
     "A draw from a site's distribution, with a value for each place in the open plates."
     fn, value = site["fn"], site["value"]
     batch = () if value is None else value.shape[: value.dim() - fn.event_dim]
     return fn.expand(torch.broadcast_shapes(fn.batch_shape, batch, _plate_shape())).sample()
-
-
-def _plate_shape() -> torch.Size:
-    shapes = (
-        (f.size, *[1] * (-f.dim - 1)) for f in get_plates() if f.dim is not None and f.size > 0
-    )
-    return torch.broadcast_shapes((), *shapes)
 
 # %% ../../nbs/api/easyguide/05_missing.ipynb #17da4121
 class Filler(Messenger):
@@ -54,35 +54,42 @@ class Filler(Messenger):
     def fill(self, site: Any) -> Tensor:
         raise NotImplementedError
 
+# %% ../../nbs/api/easyguide/05_missing.ipynb #04edb03e
+def _nearest_filler() -> Filler | None:
+    for handler in reversed(_PYRO_STACK):
+        if isinstance(handler, Filler):
+            return handler
+    return None
 
+# %% ../../nbs/api/easyguide/05_missing.ipynb #42d99c64
+def _can_have_gaps(site: Any) -> bool:
+    value = site["value"]
+    if not (site["is_observed"] and isinstance(value, Tensor) and value.is_floating_point()):
+        return False
+    return not (isinstance(site["fn"], dist.Unit) or site["infer"].get("_deterministic"))
+
+# %% ../../nbs/api/easyguide/05_missing.ipynb #e2c17b1f
 class _SkipMissing(Messenger):
+    "Masks each NaN in an observation, and puts a stand-in in its place."
+
     def _pyro_sample(self, msg: Any) -> None:
-        value, fn = msg["value"], msg["fn"]
-        if not (msg["is_observed"] and isinstance(value, Tensor) and value.is_floating_point()):
+        if not _can_have_gaps(msg):
             return
-        if isinstance(fn, dist.Unit) or msg["infer"].get("_deterministic"):
-            return  # a NaN that the model computed is a fault, not a gap
-        filler = next(
-            (handler for handler in _PYRO_STACK[::-1] if isinstance(handler, Filler)), None
-        )
-        if is_transformed() or has_nan(value):
-            seen, stand_in = ~value.isnan(), draw_for(msg) if filler is None else filler.fill(msg)
-            msg["fn"], msg["value"] = (
-                _masked(fn, seen, msg["name"]),
-                torch.where(seen, value, stand_in),
-            )
+        fn, value = msg["fn"], msg["value"]
+        filler = _nearest_filler()
+        if is_transformed() or has_nan(value):  # a traced step cannot look, so it expects gaps
+            seen = ~value.isnan()
+            stand_in = draw_for(msg) if filler is None else filler.fill(msg)
+            msg["fn"] = _masked(fn, seen, msg["name"])
+            msg["value"] = torch.where(seen, value, stand_in)
         elif filler is None:  # give it the shape that its neighbours with gaps will have
-            msg["value"] = value.expand(
-                torch.broadcast_shapes(value.shape, _plate_shape() + fn.event_shape)
-            )
+            shape = torch.broadcast_shapes(value.shape, _plate_shape() + fn.event_shape)
+            msg["value"] = value.expand(shape)
 
-# %% ../../nbs/api/easyguide/05_missing.ipynb #fd55ca34
-def skip_missing(model: Callable[..., Any]) -> Callable[..., Any]:
-    "The same model, in which an observed NaN adds no term and is replaced by a draw."
-    return _Skipping(model)
-
-
+# %% ../../nbs/api/easyguide/05_missing.ipynb #e35cb21e
 class _Skipping:
+    "A model under that handler. Unlike a closure, it can be pickled."
+
     def __init__(self, model: Callable[..., Any]) -> None:
         wraps(model, updated=())(self)
         self.model = model
@@ -93,3 +100,8 @@ class _Skipping:
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:  # so that it can decorate a method
         return self if instance is None else _Skipping(self.model.__get__(instance, owner))
+
+# %% ../../nbs/api/easyguide/05_missing.ipynb #fd55ca34
+def skip_missing(model: Callable[..., Any]) -> Callable[..., Any]:
+    "The same model, in which an observed NaN adds no term and is replaced by a draw."
+    return _Skipping(model)

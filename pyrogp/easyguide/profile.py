@@ -10,232 +10,335 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.distributions import constraints
 
 from .chain import Chain, is_real
+from .prototype import plates_of
 from .solution import Solution
+from .solving import SolvingGuide
+from .terms import site_terms, total
 from ..plan import Plan
-from ..solvers.chain import rescale
+from ..solvers.chain import particles, rescale
 from ..supports import elementwise
 from ..team import agreed, gathered, ranks, summed
 
+# %% ../../nbs/api/easyguide/10_profile.ipynb #afadf961
+class _Batch(NamedTuple):
+    solution: Solution
+    weights: Tensor  # of each of its series in F
+
 # %% ../../nbs/api/easyguide/10_profile.ipynb #836f50a4
-def _minibatches(guide: Any) -> Iterator[tuple[Solution, Tensor]]:
-    "A solution for each minibatch, with the weight of each of its series."
+def _minibatches(guide: SolvingGuide) -> Iterator[_Batch]:
+    "Batches that together count each series once."
     first = guide._new_solution({})
     chain = first.chain
-    if not chain.drawn:
-        yield first, first.q.W.new_tensor(chain.weight)
+    if not chain.subsampled:
+        yield _Batch(first, first.q.W.new_tensor(chain.weight))
         return
-    ((name, (size, batch)),) = chain.drawn.items()
-    for site in chain.globals.values():
-        if any(frame.name == name for frame in site["cond_indep_stack"]):
+    (plate,) = chain.subsampled
+    size, batch_size = chain.subsampled[plate]
+    for name, site in chain.globals.items():
+        if plate in plates_of(site):
             raise ValueError(
-                f"The site {site['name']!r} is in the subsampled plate {name!r} but not in all the "
-                "states' plates: remove subsample_size."
+                f"The site {name!r} is in the subsampled plate {plate!r} "
+                "but not in all the states' plates: remove subsample_size."
             )
-    for start in range(0, size, batch):
-        rows = torch.arange(start, start + batch, device=chain.like.device)
-        weights = (rows < size).view(-1, *[1] * (-1 - guide.frames[name].dim)).expand(chain.shape)
-        yield (
-            guide._new_solution({name: rows % size}),
-            weights.flatten().double() * chain.weight * batch / size,
-        )
+    along_plate = [1] * len(chain.shape)
+    along_plate[guide.frames[plate].dim] = batch_size
+    weight = chain.weight * batch_size / size  # what other plates add
+    for start in range(0, size, batch_size):
+        rows = torch.arange(start, start + batch_size, device=chain.like.device)
+        is_new = (rows < size).view(along_plate).expand(chain.shape)
+        yield _Batch(guide._new_solution({plate: rows % size}), weight * is_new.flatten().double())
 
-# %% ../../nbs/api/easyguide/10_profile.ipynb #7ed92863
-def _kinds(guide: Any, chain: Chain) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    "Each learned parameter, with masks of its real and its positive numbers."
+# %% ../../nbs/api/easyguide/10_profile.ipynb #21004347
+def _batch_loss(guide: SolvingGuide, solution: Solution, weights: Tensor, share: float) -> Tensor:
+    "Minus the ELBO, with `weights` on the series and a `share` of the rest. Adds its gradient."
+    loss = -(weights * (solution.q.entropy() + solution.correction)).sum()
+    for points, weight, states, statics in particles(solution.q, solution.points):
+        values, _ = guide._centre()
+        local, shared = site_terms(solution.chain, values, states, statics)
+        log_density = (weights * total(local)).sum() + len(points) * share * sum(shared.values())
+        part = -weight * log_density
+        if part.requires_grad and part.isfinite():
+            part.backward()
+        loss += part.detach()
+    return loss
 
-    def flags(raw: Tensor, support: Any, size: Any) -> Tensor:
-        positive = elementwise(support) in (constraints.positive, constraints.nonnegative)
-        return raw.new_tensor([is_real(support), positive], dtype=torch.bool)[:, None].expand(
-            2, size
-        )
+# %% ../../nbs/api/easyguide/10_profile.ipynb #4ff3ef41
+class _Learned(NamedTuple):
+    "An unconstrained parameter, with masks of the numbers that stand for real and positive ones."
 
-    found = [
-        (raw(), support)
-        for value, support in chain.parameters
-        if (raw := getattr(value, "unconstrained", None))
-    ]
+    raw: Tensor
+    real: Tensor
+    positive: Tensor
+
+# %% ../../nbs/api/easyguide/10_profile.ipynb #b23ad4ab
+def _classify(raw: Tensor, support: Any) -> _Learned:
+    is_positive = elementwise(support) in (constraints.positive, constraints.nonnegative)
+    real = torch.full_like(raw, is_real(support), dtype=torch.bool)
+    positive = torch.full_like(raw, is_positive, dtype=torch.bool)
+    return _Learned(raw, real, positive)
+
+# %% ../../nbs/api/easyguide/10_profile.ipynb #65e295cb
+def _learned(guide: SolvingGuide, chain: Chain) -> list[_Learned]:
+    "All the parameters that `fit` will move."
+    supports = {}
+    for value, support in chain.parameters:
+        if hasattr(value, "unconstrained"):
+            supports[value.unconstrained()] = support
+    own: Any = guide._parameters
+    for name, attribute in guide._estimates.items():
+        raw = own.get(f"{attribute}_unconstrained", own.get(attribute))
+        supports[raw] = chain.globals[name]["support"]
+    found = [_classify(raw, support) for raw, support in supports.items() if raw.requires_grad]
     if guide._globals is not None:
-        real, positive = torch.cat(
-            [
-                flags(guide.loc, piece.site["support"], piece.size)
-                for piece in guide._globals.pieces
-            ],
-            1,
-        )
-        yield guide.loc, real, positive
-    for name, key in guide._estimates.items():
-        found.append(
-            (
-                guide._parameters.get(f"{key}_unconstrained", guide._parameters.get(key)),
-                chain.globals[name]["support"],
-            )
-        )
-    for p, support in dict(found).items():
-        if p.requires_grad:
-            real, positive = flags(p, support, p.numel()).reshape(2, *p.shape)
-            yield p, real, positive
+        pieces = guide._globals.split(guide.loc)
+        parts = [_classify(flat, piece.site["support"]) for piece, flat in pieces]
+        real = torch.cat([part.real for part in parts])
+        positive = torch.cat([part.positive for part in parts])
+        found.append(_Learned(guide.loc, real, positive))
+    return found
+
+# %% ../../nbs/api/easyguide/10_profile.ipynb #1307f826
+_FAR = 2.5  # in the logarithm: a factor of twelve
+
+# %% ../../nbs/api/easyguide/10_profile.ipynb #08ecf53f
+def _log_scale_of_data(chain: Chain) -> float:
+    "The logarithm of half the spread of the real-valued observations. NaN if there are too few."
+    if sum(value.numel() for value in chain.measured) < 2:
+        return math.nan
+    values = torch.cat([value.flatten().to(chain.like) for value in chain.measured])
+    return (values.std() / 2).log().item()
 
 # %% ../../nbs/api/easyguide/10_profile.ipynb #efaa511a
-def _starts(guide: Any, chain: Chain) -> list[Callable[[], None]]:
-    kinds = [
-        (p, p.detach().clone(), positive)
-        for p, _, positive in _kinds(guide, chain)
-        if positive.any()
-    ]
-    values = torch.cat([chain.like[None][:0], *(value.flatten() for value in chain.measured)])
-    level = (values.std() / 2).log().item() if len(values) > 1 else math.nan
-    if not (
-        math.isfinite(level)
-        and any(((old - level).abs() > 2.5)[positive].any() for _, old, positive in kinds)
-    ):
+def _starts(guide: SolvingGuide, chain: Chain) -> list[Callable[[], None]]:
+    "Ways to set the positive parameters, if any is far from the data. The last puts them back."
+    learned = [each for each in _learned(guide, chain) if each.positive.any()]
+    log_scale = _log_scale_of_data(chain)
+    is_far = any(((raw[positive] - log_scale).abs() > _FAR).any() for raw, _, positive in learned)
+    if not (math.isfinite(log_scale) and is_far):
         return []
+    originals = [each.raw.detach().clone() for each in learned]
+
+    def restore() -> None:
+        for each, original in zip(learned, originals, strict=True):
+            each.raw.data.copy_(original)
 
     def start(power: int) -> None:
-        for p, old, positive in kinds:
-            p.data.copy_(old.masked_fill(positive, power * level) if power else old)
+        restore()
+        for each in learned:
+            each.raw.data.masked_fill_(each.positive, power * log_scale)
 
-    return [partial(start, power) for power in (1, 2, -2, 0)]
+    return [partial(start, 1), partial(start, 2), partial(start, -2), restore]
+
+# %% ../../nbs/api/easyguide/10_profile.ipynb #c9d1c0c0
+def _hessian_diagonal(slopes: Tensor, parameter: Tensor) -> Tensor:
+    "The second derivative in each number of a parameter, from the gradient with its graph."
+    diagonal = torch.zeros_like(parameter).flatten()
+    if slopes.grad_fn is not None:
+        for i, slope in enumerate(slopes.flatten()):
+            (row,) = torch.autograd.grad(
+                slope, parameter, retain_graph=True, materialize_grads=True
+            )
+            diagonal[i] = row.flatten()[i]
+    return diagonal.view_as(parameter)
+
+# %% ../../nbs/api/easyguide/10_profile.ipynb #99b2a7f9
+def _natural_steps(
+    guide: SolvingGuide, solution: Solution, learned: list[_Learned]
+) -> dict[Tensor, Tensor]:
+    "The natural step of each real number, and one for every other."
+    values, _ = guide._centre()
+    block = next(particles(solution.q, solution.points))
+    local, shared = site_terms(
+        solution.chain, values, block.states[..., :2], block.statics[..., :2]
+    )
+    log_density = total(local).mean(0).sum() + sum(shared.values())
+    parameters = [each.raw for each in learned]
+    slopes = torch.autograd.grad(log_density, parameters, create_graph=True, materialize_grads=True)
+    steps = {}
+    for each, slope in zip(learned, slopes, strict=True):
+        step = (solution.chain.num_states / _hessian_diagonal(slope, each.raw).abs()).sqrt()
+        steps[each.raw] = torch.where(each.real & step.isfinite() & (step > 0), step, 1)
+    return steps
+
+# %% ../../nbs/api/easyguide/10_profile.ipynb #6b7d0726
+_MOST_CURVATURES = 100  # for one parameter, since each costs a backward pass
+_MOST_SEARCHES = 6  # on account of the natural steps
+_STEP_CHANGE = 2  # that calls for another search, in the logarithm: a factor of seven
 
 # %% ../../nbs/api/easyguide/10_profile.ipynb #713d6050
 class _Profile:
-    def __init__(self, guide: Any) -> None:
-        self.guide, self.batches = guide, list(_minibatches(guide))
-        self.solutions = [solution for solution, _ in self.batches]
-        self.record, self.best = math.inf, [solution.q for solution in self.solutions]
-        self.used, self.restarts = dict[Tensor, Tensor](), 0
+    "F as a function of the guide's parameters. Its methods are the fields of a `Plan`."
+
+    def __init__(self, guide: SolvingGuide) -> None:
+        self.guide = guide
+        self.batches = list(_minibatches(guide))
+        self.solutions = [batch.solution for batch in self.batches]
         self.starts = _starts(guide, self.solutions[0].chain)
-        self.held = all(
-            gathered(bool(self.starts))
-        )  # whether only the real parameters move for now
+        self.only_reals = all(gathered(bool(self.starts)))  # whether the others wait for now
+        self.steps: dict[Tensor, Tensor] = {}  # the natural steps of the present search
+        self.searches = 0
+        self._set_record(math.inf)
+
+    @property
+    def num_states(self) -> int:
+        return sum(solution.chain.num_states for solution in self.solutions)
+
+    def _set_record(self, loss: float) -> None:
+        self.record = loss
+        self.best = [solution.q for solution in self.solutions]
 
     def solve(self, afresh: bool = False) -> bool:
+        "Solve for the states of every batch, and say whether all settled."
         values = self.guide._values()
-        for solution, q in zip(self.solutions, self.best, strict=True):
-            solution.q = solution.start if afresh else q
+        for solution, best in zip(self.solutions, self.best, strict=True):
+            solution.q = solution.start if afresh else best
             solution.solve(values)
         if afresh:
-            self.record, self.best = math.inf, [solution.q for solution in self.solutions]
+            self._set_record(math.inf)
         return all(solution.settled for solution in self.solutions)
-
-    def refine(self) -> bool:
-        values, self.record = self.guide._values(), math.inf
-        if self.held:
-            self.held = False
-            return True
-        used, now = self.used, self.scales()
-        rescaled = any(((now[p] / scale).log().abs() > 2).any() for p, scale in used.items())
-        self.restarts += 1
-        return sum(solution.refine(values) for solution in self.solutions) > 0 or (
-            rescaled and self.restarts < 6
-        )
-
-    def scales(self) -> dict[Tensor, Tensor]:
-        "The natural step of each parameter that has a unit."
-        solution, self.used = self.solutions[0], {}
-        plain = {
-            p: real
-            for p, real, _ in _kinds(self.guide, solution.chain)
-            if real.any() and p.numel() <= 100
-        }
-        if plain:
-            count = solution.q.W[1:, :, 0, 0].numel()
-            with suppress(RuntimeError):  # an operation with no second derivative
-                for p, curvature in zip(
-                    plain, solution.curvatures(self.guide._centre()[0], list(plain)), strict=True
-                ):
-                    scale = (count / curvature).sqrt()
-                    self.used[p] = torch.where(plain[p] & scale.isfinite() & (scale > 0), scale, 1)
-        self.held &= bool(plain)
-        kinds = _kinds(self.guide, solution.chain) if self.held else ()
-        return self.used | {p: real * self.used.get(p, 1) for p, real, _ in kinds}
 
     def loss(self, *_: Any) -> Tensor:
         "−F. Its gradient is left in the parameters."
-        share, centre = 1 / len(self.batches), self.guide._centre
-        loss: Any = sum(
-            solution.backward(lambda: centre()[0], ranks() * weights, share)
-            for solution, weights in self.batches
-        )
-        if isinstance(log_jacobian := centre()[1], Tensor):
+        share = 1 / len(self.batches)
+        loss: Any = 0
+        for solution, weights in self.batches:
+            loss += _batch_loss(self.guide, solution, ranks() * weights, share)
+        log_jacobian = self.guide._centre()[1]
+        if isinstance(log_jacobian, Tensor):
             if log_jacobian.requires_grad:
                 (-log_jacobian).backward()
             loss = loss - log_jacobian.detach()
-        if (loss_of_all := summed(loss)[0].item()) < self.record:
-            self.record, self.best = loss_of_all, [solution.q for solution in self.solutions]
+        (loss_of_all_ranks,) = summed(loss)
+        if loss_of_all_ranks.item() < self.record:
+            self._set_record(loss_of_all_ranks.item())
         return loss
+
+    def scales(self) -> dict[Tensor, Tensor]:
+        "The natural steps for the next search. A step of zero holds a number still."
+        solution = self.solutions[0]
+        learned = _learned(self.guide, solution.chain)
+        small = [each for each in learned if each.raw.numel() <= _MOST_CURVATURES]
+        with_units = [each for each in small if each.real.any()]
+        self.steps = {}
+        if with_units:
+            with suppress(RuntimeError):  # an operation with no second derivative
+                self.steps = _natural_steps(self.guide, solution, with_units)
+        else:
+            self.only_reals = False
+        if self.only_reals:
+            return {each.raw: each.real * self.steps.get(each.raw, 1) for each in learned}
+        return self.steps
+
+    def refine(self) -> bool:
+        "Prepare another search if there is a reason for one, and say so."
+        self.record = math.inf
+        if self.only_reals:
+            self.only_reals = False
+            return True
+        self.searches += 1
+        old_steps = self.steps
+        new_steps = self.scales()
+        changes = [(new_steps[p] / step).log().abs().max() for p, step in old_steps.items()]
+        steps_changed = any(change > _STEP_CHANGE for change in changes)
+        values = self.guide._values()
+        took_more_points = [solution.refine(values) for solution in self.solutions]
+        return any(took_more_points) or (steps_changed and self.searches < _MOST_SEARCHES)
+
+# %% ../../nbs/api/easyguide/10_profile.ipynb #dab73a60
+def _mean_slopes(
+    gradient: Callable[[Tensor], Tensor], loc: Tensor, L: Tensor
+) -> tuple[Tensor, Tensor] | None:
+    "The mean gradient, and the mean Hessian times L. None if a gradient is not finite."
+    radius = min(len(loc), 3) ** 0.5
+    points = torch.cat([loc + radius * L.T, loc - radius * L.T])
+    up, down = torch.stack([gradient(point) for point in points]).chunk(2)
+    if not (up + down).isfinite().all():
+        return None
+    centre = gradient(loc)
+    mean = centre + (up + down - 2 * centre).sum(0) / (2 * radius**2)
+    hessian = (up - down) @ L / (2 * radius)  # in the units of L, where it should be symmetric
+    return mean, torch.linalg.solve(L.T, (hessian + hessian.T) / 2)
 
 # %% ../../nbs/api/easyguide/10_profile.ipynb #c060787d
 def best_gaussian(
-    gradient: Callable[[Tensor], Tensor], loc: Tensor, L: Tensor
+    gradient: Callable[[Tensor], Tensor],  # of a log density
+    loc: Tensor,
+    L: Tensor,
+    max_steps: int = 30,
 ) -> tuple[Tensor, Tensor, bool]:
-    "The best Gaussian's mean and scale, from a log density's `gradient`, and if it settled."
-    radius, rate = min(len(loc), 3) ** 0.5, loc.new_ones(1, 1)
-    for _ in range(30):
-        up, down = torch.stack(
-            [gradient(point) for point in torch.cat([loc + radius * L.T, loc - radius * L.T])]
-        ).chunk(2)
-        if not (up + down).isfinite().all():
+    "The mean and the scale of the best Gaussian, and whether they settled."
+    rate = 1.0
+    for _ in range(max_steps):
+        slopes = _mean_slopes(gradient, loc, L)
+        if slopes is None:
             L = L / 2
             continue
-        centre = gradient(loc)
-        mean = centre + (up + down - 2 * centre).sum(0) / (2 * radius**2)
-        M = (up - down) @ L / (-2 * radius)
-        new, promise = rescale(L, -torch.linalg.solve(L.T, (M + M.T) / 2), rate)
-        step = rate[0] * new.T @ mean
-        loc, L = loc + new @ step.clamp(-1, 1), new
+        mean_gradient, own = slopes
+        L, promise = rescale(L, own, loc.new_full((1, 1), rate))
+        step = rate * L.T @ mean_gradient  # in standard deviations
+        loc = loc + L @ step.clamp(-1, 1)
         if promise + step @ step < 0.01 * len(loc) * rate:
             return loc, L, True
-        rate = rate * 0.9
+        rate *= 0.9  # which damps an oscillation
     return loc, L, False
+
+# %% ../../nbs/api/easyguide/10_profile.ipynb #3126b6ef
+def _gradient_at(profile: _Profile, point: Tensor) -> Tensor:
+    "The gradient of F with the guide's `loc` at `point`, or NaN where F is not finite."
+    loc: Any = profile.guide.loc
+    loc.data.copy_(point)
+    loc.grad = None
+    profile.solve()
+    is_finite = profile.loss().isfinite()
+    own = -loc.grad.double() if is_finite else torch.full_like(point, math.nan)
+    (of_all_ranks,) = summed(own)
+    return of_all_ranks / ranks()
 
 # %% ../../nbs/api/easyguide/10_profile.ipynb #4c924632
 def _spread_out(profile: _Profile) -> str | None:
     "Set the guide's Gaussian over the globals. Say what went wrong, if anything did."
-    guide, profile.record = profile.guide, -math.inf
-    mode, count = (
-        guide.loc.detach().clone(),
-        sum(solution.q.W[1:, :, 0, 0].numel() for solution in profile.solutions),
-    )
-    L = (profile.used.get(guide.loc, torch.ones_like(mode)).double() / count**0.5).diag()
-
-    def gradient(point: Tensor) -> Tensor:
-        guide.loc.data.copy_(point)
-        guide.loc.grad = None
-        profile.solve()
-        own = -guide.loc.grad.double() if profile.loss().isfinite() else point * math.nan
-        return summed(own)[0] / ranks()
-
+    guide = profile.guide
+    profile.record = -math.inf  # so that every solution starts from the one at the mode
+    loc = guide.loc.detach().clone().double()
+    steps = profile.steps.get(guide.loc, torch.ones_like(loc)).double()
+    L = (steps / profile.num_states**0.5).diag()
+    L = agreed(L.cpu()).to(L)
     try:
-        mode, L, settled = best_gaussian(gradient, mode.double(), agreed(L.cpu()).to(L))
+        loc, L, settled = best_gaussian(partial(_gradient_at, profile), loc, L)
         guide.scale_tril = L.to(guide.loc)
     finally:
-        guide.loc.data.copy_(mode)
+        guide.loc.data.copy_(loc)
     profile.solve()
-    return (
-        None
-        if settled
-        else "the globals' Gaussian did not settle: use point estimates, or firmer priors."
-    )
+    if not settled:
+        return "the globals' Gaussian did not settle: use point estimates, or firmer priors."
+    return None
 
 # %% ../../nbs/api/easyguide/10_profile.ipynb #49621c6c
 @contextmanager
-def profile_plan(guide: Any) -> Iterator[Plan]:
+def profile_plan(guide: SolvingGuide) -> Iterator[Plan]:
     "The plan by which `fit` fits a MarkovGuide. The guide must be inside a call."
     profile = _Profile(guide)
-    chain = profile.solutions[0].chain
-    size = chain.count * math.prod(chain.shape) * len(profile.solutions)
-    plan = Plan(profile.starts, profile.scales, solve=profile.solve, size=size)
-    plan.loss, plan.refine = profile.loss, profile.refine
-    plan.resolution = max(1e-3, 1e-6 * size) * (1 if chain.drawn else chain.weight)
+    first = profile.solutions[0]
+    is_whole = not first.chain.subsampled  # whether one solution holds all the series
+    weight = first.chain.weight if is_whole else 1
+    plan = Plan(
+        starts=profile.starts,
+        scales=profile.scales,
+        solve=profile.solve,
+        loss=profile.loss,
+        refine=profile.refine,
+        size=profile.num_states,
+        resolution=weight * max(1e-3, 1e-6 * profile.num_states),
+    )
     if guide._globals is not None:
-        plan.doubt = lambda: _spread_out(profile)
+        plan.doubt = partial(_spread_out, profile)
     yield plan
-    if not chain.drawn and profile.solutions[0].settled:
-        guide._keep(profile.solutions[0])
+    if is_whole and first.settled:
+        guide._keep(first)
