@@ -19,30 +19,49 @@ def _pointer(_: Any, fixed: Any, work: Any, start: Any) -> Any:
     "A pointer to scratch numbers: on the stack for a fixed size, and else at `work[start]`."
 
     def emit(context: Any, code: Any, signature: Any, arguments: Any) -> Any:
-        if len(fixed):
+        if len(fixed):  # ample for a 4 × 4 matrix
             return cgutils.alloca_once(code, context.get_value_type(types.float64), size=32)
-        return code.gep(context.make_array(work)(context, code, arguments[1]).data, [arguments[2]])
+        _, array, offset = arguments
+        return code.gep(context.make_array(work)(context, code, array).data, [offset])
 
     return types.CPointer(types.float64)(fixed, work, types.intp), emit
 
 
 _local: Any = intrinsic(_pointer)
+
+# %% ../../nbs/api/native/03_kalman.ipynb #f70298e1
 _OPTIONS: Any = {
     "cache": True,
     "nogil": True,
-    "error_model": "numpy",
-    "fastmath": {"contract", "reassoc", "nsz"},
+    "error_model": "numpy",  # a division by zero gives inf, and needs no test
+    "fastmath": {"contract", "reassoc", "nsz"},  # but NaN keeps its meaning
+    "_nrt": False,  # the caller owns every array, so none needs its references counted
 }
-_OPTIONS["_nrt"] = False  # the caller owns every array, so none needs its references counted
+_compiled: Any = njit(**_OPTIONS)
+_inlined: Any = njit(forceinline=True, **_OPTIONS)
+
+# %% ../../nbs/api/native/03_kalman.ipynb #54ae6a77
+@_inlined
+def _row(array: np.ndarray, n: Any) -> Any:
+    "The row that holds point n."
+    return n * np.uintp(len(array) > 1)
+
+# %% ../../nbs/api/native/03_kalman.ipynb #cf1f31d7
+@_inlined
+def _point(order: np.ndarray, position: int) -> Any:
+    "The point at this position in time."
+    return np.uintp(order[position] if len(order) else position)
 
 # %% ../../nbs/api/native/03_kalman.ipynb #b03c201e
-@njit(forceinline=True, **_OPTIONS)
+@_inlined
 def _shear(
     fixed: Any, D: int, depths: np.ndarray, gap: float, matrix: Any, a: Any, b: Any, back: bool
 ) -> None:
     "Apply the shear S to a matrix, as S·matrix·Sᵀ, and to two vectors. With `back`, apply Sᵀ."
     for step in range(D):
-        i, weight = D - 1 - step if back else step, 1.0
+        i = D - 1 - step if back else step
+        weight = 1.0  # τᵏ/k!
+        # With a fixed size the bound is a constant, so that this loop unrolls too.
         for k in range(1, D - i if len(fixed) else depths[i] + 1):
             if k <= depths[i]:
                 weight *= gap / k if k > 1 else gap
@@ -54,8 +73,32 @@ def _shear(
                 for j in range(D):
                     matrix[j * D + to] += weight * matrix[j * D + source]
 
+# %% ../../nbs/api/native/03_kalman.ipynb #dcc0d3be
+_MEAN, _CROSS, _DECAY, _SCALARS = range(4)
+
+
+@_inlined
+def _slot(D: int, part: int, i: int) -> Any:
+    "Where a record keeps entry i of m, of c, of φ or of the scalars."
+    return np.uintp(D * D + part * D + i)
+
+# %% ../../nbs/api/native/03_kalman.ipynb #b425486d
+@_inlined
+def _write(
+    D: int, tape: np.ndarray, k: int, M: Any, m: Any, c: Any, phi: Any, scalars: Any
+) -> None:
+    "Fill record k."
+    for i in range(D * D):
+        tape[k, i] = M[i]
+    for i in range(D):
+        tape[k, _slot(D, _MEAN, i)] = m[i]
+        tape[k, _slot(D, _CROSS, i)] = c[i]
+        tape[k, _slot(D, _DECAY, i)] = phi[i]
+    for i in range(4):
+        tape[k, _slot(D, _SCALARS, i)] = scalars[i]
+
 # %% ../../nbs/api/native/03_kalman.ipynb #cea64dd2
-@njit(**_OPTIONS)
+@_compiled
 def _filter(
     fixed: Any,
     series: Any,
@@ -68,86 +111,161 @@ def _filter(
     "Move the first `record` over some points, into the second. Fill `tape` unless it is empty."
     order, t, y, noise, white, h, g, rates, depths = series
     D = len(fixed) or len(rates)
-    end, M, m = D * D + 3 * D, _local(fixed, work, 0), _local(fixed, work, D * D)
-    c, phi = _local(fixed, work, D * D + D), _local(fixed, work, D * D + 2 * D)
-    w, row = _local(fixed, work, end), _local(fixed, work, end + D)
+    M = _local(fixed, work, 0)
+    m = _local(fixed, work, D * D)
+    c = _local(fixed, work, D * D + D)
+    phi = _local(fixed, work, D * D + 2 * D)
+    w = _local(fixed, work, D * D + 3 * D)
+    h_n = _local(fixed, work, D * D + 4 * D)
     for i in range(D):
-        m[i], c[i], phi[i] = record[0, D * D + i], record[0, D * D + D + i], 1.0
+        m[i] = record[0, _slot(D, _MEAN, i)]
+        c[i] = record[0, _slot(D, _CROSS, i)]
+        phi[i] = 1.0
         for j in range(D):
             M[i * D + j] = record[0, i * D + j]
     inverse, e, s, time = record[0, -4], record[0, -3], record[0, -2], record[0, -1]
-    squares, logs, product, last_gap, excess, seen = 0.0, 0.0, 1.0, 0.0, 0, 0
+    squares = logs = last_gap = 0.0
+    product = 1.0
+    seen = excess = 0
+
     for position in range(low, high):
-        n = np.uintp(order[position] if len(order) else position)
-        own = n * np.uintp(len(h) > 1)
-        gap, time = max(t[n] - time, 0.0), t[n]
+        n = _point(order, position)
+        own = _row(h, n)
+        gap = max(t[n] - time, 0.0)
+        time = t[n]
         if gap != last_gap:
             last_gap = gap
             for i in range(D):
                 phi[i] = phi[i - 1] if i and rates[i] == rates[i - 1] else math.exp(-rates[i] * gap)
+
+        # Step to this point, and predict it.
         _shear(fixed, D, depths, gap, M, m, c, False)
-        mean, s = 0.0, white[n * np.uintp(len(white) > 1)]
+        mean = 0.0
+        s = white[_row(white, n)]
         for i in range(D):
-            w[i], row[i] = phi[i] * c[i], h[own, i]
+            w[i] = phi[i] * c[i]
+            h_n[i] = h[own, i]
             m[i] = phi[i] * m[i] + w[i] * (e * inverse)
-            mean += row[i] * m[i]
+            mean += h_n[i] * m[i]
         for i in range(D):
-            decay, gain, explained = phi[i], w[i] * inverse, 0.0
+            decay = phi[i]
+            gain = w[i] * inverse
+            explained = 0.0
             for j in range(D):
-                M[i * D + j] = entry = M[i * D + j] * (decay * phi[j]) + gain * w[j]
-                explained += entry * row[j]
+                entry = M[i * D + j] * (decay * phi[j]) + gain * w[j]
+                M[i * D + j] = entry
+                explained += entry * h_n[j]
             c[i] = g[own, i] - explained
-            s += row[i] * c[i]
-        inverse, e = 0.0, 0.0
+            s += h_n[i] * c[i]
+
+        # Score its value, if it has one.
+        inverse = e = 0.0
         if not math.isnan(y[n]):
-            r = noise[n * np.uintp(len(noise) > 1)]
-            inverse, e = 1 / (s + r), y[n] - mean
-            squares, product, seen = squares + e * e * inverse, product * abs(s + r), seen + 1
-            excess += int(not s + r > 0) - int(r < 0)
+            r = noise[_row(noise, n)]
+            d = s + r
+            inverse = 1 / d
+            e = y[n] - mean
+            squares += e * e * inverse
+            product *= abs(d)
+            seen += 1
+            excess += int(not d > 0) - int(r < 0)  # each negative noise allows one negative pivot
             if not 1e-100 < product < 1e100:
-                logs, product = logs + math.log(product), 1.0
+                logs += math.log(product)
+                product = 1.0
         if len(tape):
             _write(D, tape, np.uintp(position - low), M, m, c, phi, (inverse, e, s, time))
+
     _write(D, record, np.uintp(1), M, m, c, phi, (inverse, e, s, time))
     return squares, logs + math.log(product), seen, excess
 
-# %% ../../nbs/api/native/03_kalman.ipynb #b425486d
-@njit(forceinline=True, **_OPTIONS)
-def _write(
-    D: int, tape: np.ndarray, k: int, M: Any, m: Any, c: Any, phi: Any, scalars: Any
-) -> None:
-    for i in range(D * D):
-        tape[k, i] = M[i]
-    for i in range(D):
-        (
-            tape[k, np.uintp(D * D + i)],
-            tape[k, np.uintp(D * D + D + i)],
-            tape[k, np.uintp(D * D + 2 * D + i)],
-        ) = m[i], c[i], phi[i]
-    for i in range(4):
-        tape[k, np.uintp(D * D + 3 * D + i)] = scalars[i]
-
 # %% ../../nbs/api/native/03_kalman.ipynb #9e1db1e5
-@njit(**_OPTIONS)
+@_compiled
 def forward(
     fixed: Any, series: Any, chunk: int, starts: np.ndarray, tape: np.ndarray, work: np.ndarray
 ) -> tuple[float, float, int, int]:
     "Σe²/d, Σlog|d|, the number of observations, and that of the pivots of the wrong sign."
-    squares, logs, seen, excess, count = 0.0, 0.0, 0, 0, len(series[1])
-    for k in range(len(starts) - 1):
-        sums = _filter(
-            fixed, series, k * chunk, min(count, (k + 1) * chunk), starts[k:], tape, work
-        )
-        squares, logs, seen, excess = (
-            squares + sums[0],
-            logs + sums[1],
-            seen + sums[2],
-            excess + sums[3],
-        )
+    count = len(series[1])
+    squares = logs = 0.0
+    seen = excess = 0
+    for number in range(len(starts) - 1):
+        low = number * chunk
+        sums = _filter(fixed, series, low, min(count, low + chunk), starts[number:], tape, work)
+        squares += sums[0]
+        logs += sums[1]
+        seen += sums[2]
+        excess += sums[3]
     return squares, logs, seen, excess
 
+# %% ../../nbs/api/native/03_kalman.ipynb #78af65cc
+@_inlined
+def _write_slopes(
+    D: int, slopes: np.ndarray, query: int, tape: np.ndarray, k: Any, lam: Any, b: Any, h: Any
+) -> None:
+    for i in range(D):
+        to_mean = tape[k, _slot(D, _MEAN, i)]
+        to_var = tape[k, _slot(D, _CROSS, i)]
+        for j in range(D):
+            M_ij = tape[k, np.uintp(i * D + j)]
+            to_mean -= M_ij * lam[j]
+            to_var -= M_ij * (h[j] - 2 * b[j])
+        slopes[query, 0, i] = to_mean
+        slopes[query, 1, i] = lam[i]
+        slopes[query, 2, i] = to_var
+        slopes[query, 3, i] = h[i] - 2 * b[i]
+
+# %% ../../nbs/api/native/03_kalman.ipynb #24fc8f20
+@_inlined
+def _draw(
+    D: int,
+    B: Any,
+    b: Any,
+    h: Any,
+    c: Any,
+    u: Any,
+    loadings: np.ndarray,
+    draws: np.ndarray,
+    query: int,  # the row of `draws`, which is negative at an observation
+    inverse: float,
+    var: float,
+    floor: float,  # the jitter
+) -> None:
+    "Pass a point: take an observation's share out of each sample, or draw at a new point."
+    count = draws.shape[1]
+    spread = math.sqrt(var + floor) if var >= -floor / 2 else math.nan
+    for p in range(count):
+        loadings[D, p] = 0.0
+    for i in range(D):
+        for p in range(count):
+            loadings[D, p] += c[i] * loadings[i, p]
+        u[i] = (h[i] - b[i]) / spread if query >= 0 and floor > 0 else 0.0
+    if query < 0:
+        for i in range(D):
+            for p in range(count):
+                loadings[i, p] -= h[i] * inverse * loadings[D, p]
+        return
+    for i in range(D):
+        for p in range(count):
+            loadings[i, p] += u[i] * draws[query, p]
+        for j in range(D):
+            B[i * D + j] += u[i] * u[j]
+    for p in range(count):
+        draws[query, p] = loadings[D, p] + spread * draws[query, p]
+
+# %% ../../nbs/api/native/03_kalman.ipynb #6d0a7726
+@_inlined
+def _carry_back(D: int, loadings: np.ndarray, phi: Any, depths: np.ndarray, gap: float) -> None:
+    "Multiply each sample's loadings by Aᵀ."
+    for i in range(D - 1, -1, -1):
+        for p in range(loadings.shape[1]):
+            loadings[i, p] *= phi[i]
+        weight = 1.0
+        for k in range(1, depths[i] + 1):
+            weight *= gap / k
+            for p in range(loadings.shape[1]):
+                loadings[i + k, p] += weight * loadings[i, p]
+
 # %% ../../nbs/api/native/03_kalman.ipynb #0e106224
-@njit(**_OPTIONS)
+@_compiled
 def backward(
     fixed: Any,
     series: Any,
@@ -163,168 +281,104 @@ def backward(
     loadings: np.ndarray,  # (D + 1, P) zeros
     slopes: np.ndarray,  # (Q, 4, D): of the last Q points' means in h and g, then their variances
 ) -> None:
+    "The smoother. Each of its results is skipped if the array for it is empty."
     order, t, _, noise, white, h, g, rates, depths = series
     weight, to_y, to_diagonal, to_h, to_g, to_rates = gradients
-    D, count = len(fixed) or len(rates), len(t)
-    B, lam, b, row = (
-        _local(fixed, work, 8 * D),
-        _local(fixed, work, 0),
-        _local(fixed, work, D),
-        _local(fixed, work, 2 * D),
-    )
-    c, phi, to_c, u = (
-        _local(fixed, work, 3 * D),
-        _local(fixed, work, 4 * D),
-        _local(fixed, work, 5 * D),
-        _local(fixed, work, 6 * D),
-    )
+    D = len(fixed) or len(rates)
+    count = len(t)
+    lam = _local(fixed, work, 0)
+    b = _local(fixed, work, D)
+    h_n = _local(fixed, work, 2 * D)
+    c = _local(fixed, work, 3 * D)
+    phi = _local(fixed, work, 4 * D)
+    to_c = _local(fixed, work, 5 * D)
+    u = _local(fixed, work, 6 * D)
+    v = _local(fixed, work, 7 * D)
+    B = _local(fixed, work, 8 * D)
     for i in range(D):
         lam[i] = u[i] = 0.0
         for j in range(D):
             B[i * D + j] = 0.0
+
     for number in range(len(starts) - 2, -1, -1):
-        low, high = number * chunk, min(count, (number + 1) * chunk)
+        low = number * chunk
+        high = min(count, low + chunk)
         if replay:
             _filter(fixed, series, low, high, starts[number:], tape, work[D * D + 8 * D :])
         for position in range(high - 1, low - 1, -1):
-            n, k, end = (
-                np.uintp(order[position] if len(order) else position),
-                np.uintp(position - low),
-                np.uintp(D * D + 3 * D),
-            )
-            own, before = (
-                n * np.uintp(len(h) > 1),
-                tape[k - np.uintp(1), -1] if k else starts[number, -1],
-            )
-            inverse, e, s, gap = (
-                tape[k, end],
-                tape[k, end + np.uintp(1)],
-                tape[k, end + np.uintp(2)],
-                max(t[n] - before, 0.0),
-            )
+            # Read the point's record.
+            n = _point(order, position)
+            own = _row(h, n)
+            k = np.uintp(position - low)
+            time_before = tape[k - np.uintp(1), -1] if k else starts[number, -1]
+            gap = max(t[n] - time_before, 0.0)
+            inverse = tape[k, _slot(D, _SCALARS, 0)]
+            e = tape[k, _slot(D, _SCALARS, 1)]
+            s = tape[k, _slot(D, _SCALARS, 2)]
             for i in range(D):
-                row[i], c[i], phi[i] = (
-                    h[own, i],
-                    tape[k, np.uintp(D * D + D + i)],
-                    tape[k, np.uintp(D * D + 2 * D + i)],
-                )
-            q = pull = 0.0
+                h_n[i] = h[own, i]
+                c[i] = tape[k, _slot(D, _CROSS, i)]
+                phi[i] = tape[k, _slot(D, _DECAY, i)]
+
+            # What the later points say about it.
+            cBc = c_lam = 0.0
             for i in range(D):
                 product = 0.0
                 for j in range(D):
                     product += B[i * D + j] * c[j]
-                b[i], q, pull = product, q + product * c[i], pull + lam[i] * c[i]
-            alpha, kappa = (e - pull) * inverse, inverse + q * inverse * inverse
+                b[i] = product
+                cBc += product * c[i]
+                c_lam += lam[i] * c[i]
+            alpha = (e - c_lam) * inverse
+            kappa = inverse + cBc * inverse * inverse
             gamma = (alpha * alpha - kappa) / 2
+
             if len(moments):
-                rho, mean = noise[n * np.uintp(len(noise) > 1)] * inverse if inverse else 1.0, 0.0
+                rho = noise[_row(noise, n)] * inverse if inverse else 1.0
+                mean = 0.0
                 for i in range(D):
-                    mean += row[i] * tape[k, np.uintp(D * D + i)]
-                moments[0, n], moments[1, n] = (
-                    mean + s * e * inverse + rho * pull,
-                    rho * (s - rho * q),
-                )
-                moments[2, n], moments[3, n] = alpha, kappa
-            query = np.intp(n) - count + len(slopes)
-            if query >= 0:
-                for i in range(D):
-                    to_mean, to_var = tape[k, np.uintp(D * D + i)], c[i]
-                    for j in range(D):
-                        M = tape[k, np.uintp(i * D + j)]
-                        to_mean, to_var = to_mean - M * lam[j], to_var - M * (row[j] - 2 * b[j])
-                    slopes[query, 0, i], slopes[query, 1, i] = to_mean, lam[i]
-                    slopes[query, 2, i], slopes[query, 3, i] = to_var, row[i] - 2 * b[i]
+                    mean += h_n[i] * tape[k, _slot(D, _MEAN, i)]
+                moments[0, n] = mean + s * e * inverse + rho * c_lam
+                moments[1, n] = rho * (s - rho * cBc)
+                moments[2, n] = alpha
+                moments[3, n] = kappa
+            from_end = count - np.intp(n)
+            if from_end <= len(slopes):
+                _write_slopes(D, slopes, len(slopes) - from_end, tape, k, lam, b, h_n)
             if len(draws):
-                prior = white[n * np.uintp(len(white) > 1)]
+                prior = white[_row(white, n)]
                 for i in range(D):
-                    prior += row[i] * g[own, i]
-                _draw(
-                    D,
-                    B,
-                    b,
-                    row,
-                    c,
-                    u,
-                    loadings,
-                    draws,
-                    np.intp(n) - count + len(draws),
-                    inverse,
-                    s - q,
-                    jitter * prior,
-                )
+                    prior += h_n[i] * g[own, i]
+                query = len(draws) - from_end
+                _draw(D, B, b, h_n, c, u, loadings, draws, query, inverse, s - cBc, jitter * prior)
                 _carry_back(D, loadings, phi, depths, gap)
+
+            # Take the point into λ and B, and add its share of the gradients.
             for i in range(D):
-                to_c[i] = b[i] * inverse + lam[i] * alpha + gamma * row[i]
-                b[i] = b[i] * inverse - kappa / 2 * row[i]
-                lam[i] += row[i] * alpha
+                to_c[i] = b[i] * inverse + lam[i] * alpha + gamma * h_n[i]
+                v[i] = b[i] * inverse - kappa / 2 * h_n[i]
+                lam[i] += h_n[i] * alpha
             for i in range(D):
-                left, right, decay, first = row[i], b[i], phi[i], np.uintp(i * D)
-                with_M = with_c = 0.0
+                h_i, v_i, decay = h_n[i], v[i], phi[i]
+                first = np.uintp(i * D)
+                through_M = through_c = 0.0
                 for j in range(D):
-                    entry, M = (
-                        B[i * D + j] - left * b[j] - right * row[j],
-                        tape[k, first + np.uintp(j)],
-                    )
-                    with_M, with_c = with_M + (entry - lam[i] * lam[j]) * M, with_c + M * to_c[j]
+                    entry = B[i * D + j] - h_i * v[j] - v_i * h_n[j]
+                    M_ij = tape[k, first + np.uintp(j)]
+                    through_M += (entry - lam[i] * lam[j]) * M_ij
+                    through_c += M_ij * to_c[j]
                     B[i * D + j] = entry * (decay * phi[j])
                 if len(to_rates):
-                    m = tape[k, np.uintp(D * D + i)]
-                    to_rates[i] -= weight * gap * (with_M + lam[i] * m)
-                    to_h[own, i] += weight * (gamma * c[i] - with_c + alpha * m)
+                    m_i = tape[k, _slot(D, _MEAN, i)]
+                    to_rates[i] -= weight * gap * (through_M + lam[i] * m_i)
+                    to_h[own, i] += weight * (gamma * c[i] - through_c + alpha * m_i)
                     to_g[own, i] += weight * to_c[i]
             if len(to_rates):
-                to_diagonal[n * np.uintp(len(to_diagonal) > 1)] += weight * gamma
+                to_diagonal[_row(to_diagonal, n)] += weight * gamma
                 if len(to_y):
                     to_y[n] = -weight * alpha
+
+            # Step back to the point before. B has had its decay already.
             for i in range(D):
                 lam[i] *= phi[i]
             _shear(fixed, D, depths, gap, B, lam, u, True)
-
-# %% ../../nbs/api/native/03_kalman.ipynb #24fc8f20
-@njit(forceinline=True, **_OPTIONS)
-def _draw(
-    D: int,
-    B: Any,
-    b: Any,
-    h: Any,
-    c: Any,
-    u: Any,
-    loadings: np.ndarray,
-    draws: np.ndarray,
-    query: int,
-    inverse: float,
-    var: float,
-    floor: float,
-) -> None:
-    "Pass a point: take an observation's share out of each sample, or draw at a new point."
-    count, spread = draws.shape[1], math.sqrt(var + floor) if var >= -floor / 2 else math.nan
-    for p in range(count):
-        loadings[D, p] = 0.0
-    for i in range(D):
-        for p in range(count):
-            loadings[D, p] += c[i] * loadings[i, p]
-        u[i] = (h[i] - b[i]) / spread if query >= 0 and floor > 0 else 0.0
-    for i in range(D):
-        if query >= 0:
-            for p in range(count):
-                loadings[i, p] += u[i] * draws[query, p]
-            for j in range(D):
-                B[i * D + j] += u[i] * u[j]
-        else:
-            for p in range(count):
-                loadings[i, p] -= h[i] * inverse * loadings[D, p]
-    for p in range(count if query >= 0 else 0):
-        draws[query, p] = loadings[D, p] + spread * draws[query, p]
-
-
-@njit(forceinline=True, **_OPTIONS)
-def _carry_back(D: int, loadings: np.ndarray, phi: Any, depths: np.ndarray, gap: float) -> None:
-    "Multiply each sample's loadings by Aᵀ."
-    for i in range(D - 1, -1, -1):
-        for p in range(loadings.shape[1]):
-            loadings[i, p] *= phi[i]
-        weight = 1.0
-        for k in range(1, depths[i] + 1):
-            weight *= gap / k
-            for p in range(loadings.shape[1]):
-                loadings[i + k, p] += weight * loadings[i, p]

@@ -20,56 +20,97 @@ from pyrogp.people.tables import (
     as_series,
     columns_of,
     kind_of,
-    refuse_disguises,
+    refuse_packed_dates,
 )
+
+# %% ../../nbs/api/people/04_clock.ipynb #82b3a76c
+def _time_column(t: Any) -> pd.Series:
+    columns = columns_of(t)
+    if columns is not None and len(columns) == 1:
+        return next(iter(columns.values()))
+    if columns is not None or np.shape(t)[1:] not in ((), (1,)):
+        raise ValueError("t has several columns: pass the one that holds the times.")
+    return as_series(t if np.ndim(t) == 1 else np.ravel(t))
+
+# %% ../../nbs/api/people/04_clock.ipynb #d65cd763
+_ISO_DATE = r"\d{4}-\d\d(-\d\d([T ]\d\d:\d\d.*)?)?"
+_UTC_OFFSET = r":\d\d(?:\.\d+)? ?(?:Z|[-+]\d)"
+
+
+def _parse_iso(series: pd.Series, name: str) -> pd.Series:
+    "Text as dates if all of it is in the ISO form, and else as it is."
+    texts = series.astype(str).str.strip()
+    if not texts.str.fullmatch(_ISO_DATE).all():
+        return series
+    zoned = texts.str.contains(_UTC_OFFSET)
+    if zoned.any() and not zoned.all():
+        raise ValueError(
+            f"{name} has times with a zone, such as {texts[zoned].iloc[0]!r}, and without, "
+            f"such as {texts[~zoned].iloc[0]!r}: give one to all of them, or to none."
+        )
+    dates = pd.to_datetime(texts, format="ISO8601", utc=bool(zoned.any()), errors="coerce")
+    if dates.isna().any():
+        raise ValueError(
+            f"{name} holds {texts[dates.isna()].iloc[0]!r}, which is no date as year-month-day: "
+            "mend it, or convert the column with pd.to_datetime, giving its format."
+        )
+    return dates
 
 # %% ../../nbs/api/people/04_clock.ipynb #a6265531
 def read_times(t: Any) -> pd.Index:
     "Times as an index of dates, or else of plain numbers."
-    if (columns := columns_of(t)) is not None and len(columns) == 1:
-        (t,) = columns.values()
-    elif columns is not None or np.ndim(t) > 2 or np.shape(t)[1:] not in ((), (1,)):
-        raise ValueError("t has several columns: pass the one that holds the times.")
-    series = as_series(np.ravel(t) if np.ndim(t) != 1 else t)
+    series = _time_column(t)
     name = "t" if series.name is None else f"Column {series.name!r}"
     if series.isna().any():
         raise ValueError(f"{name} has no time in row {series.isna().argmax()}: drop such rows.")
-    if (
-        kind_of(series) == "text"
-        and series.astype(str).str.fullmatch(r"\d{4}-\d\d(-\d\d([T ]\d\d:\d\d.*)?)?").all()
-    ):
-        series = pd.to_datetime(
-            series,
-            format="ISO8601",
-            utc=bool(series.str.contains(r":\d\d(?:\.\d+)?(?:Z|[-+]\d)").any()),
-        )
+    if kind_of(series) == "category":
+        series = series.astype(object).infer_objects()
     if kind_of(series) == "text":
-        refuse_disguises(series, name)
+        series = _parse_iso(series, name)
     if kind_of(series) in ("time", "zoned time"):
         return as_dates(series).rename(series.name)
-    if not np.isfinite(values := as_numbers(series, name)).all():
+    values = as_numbers(series, name)
+    if not np.isfinite(values).all():
         raise ValueError(f"{name} holds inf: drop such rows.")
-    steps = np.diff(np.unique(values))
-    if (
-        len(steps) > 3
-        and steps.min() == 1
-        and all(_PACKED.fullmatch(f"{value:.10g}") for value in values)
-        and (values.min() > 10**7 or 89 in steps)
-    ):
-        raise ValueError(
-            f"{name} holds dates as numbers, such as {values[0]:.0f}: convert it with "
-            'pd.to_datetime and format="%Y%m%d" or "%Y%m".'
-        )
+    refuse_packed_dates(values, name)
     return pd.Index(values, name=series.name)
 
+# %% ../../nbs/api/people/04_clock.ipynb #f1781492
+CALENDAR = {"day": 1.0, "week": 7.0, "year": 365.2425}
+_YEAR = CALENDAR["year"]
+_DAYS_IN = CALENDAR | {"month": _YEAR / 12, "quarter": _YEAR / 4, "y": _YEAR}
+_SECONDS_IN_A_DAY = 86400
 
-_PACKED = re.compile(r"(19|20)\d\d(0[1-9]|1[012])(0[1-9]|[12]\d|3[01])?")
+# %% ../../nbs/api/people/04_clock.ipynb #14accacf
+def _in_days(duration: Any) -> float:
+    named = re.fullmatch(rf"([\d.]*)\s*({'|'.join(_DAYS_IN)})s?", str(duration).strip().lower())
+    if named:
+        count, unit = named.groups()
+        return float(count or 1) * _DAYS_IN[unit]
+    try:
+        return pd.Timedelta(duration) / pd.Timedelta(days=1)
+    except ValueError:
+        raise ValueError(
+            f"Cannot read {duration!r} as a duration: "
+            'pass one such as "3 months", "36h" or a timedelta.'
+        ) from None
+
+# %% ../../nbs/api/people/04_clock.ipynb #76ad5365
+def _is_plain(value: Any, kind: type) -> bool:
+    "Whether it is a number of that kind with no unit. NumPy counts a timedelta as an integer."
+    return isinstance(value, kind) and not isinstance(value, np.timedelta64)
+
+# %% ../../nbs/api/people/04_clock.ipynb #9970d749
+def _zone_name(times: pd.DatetimeIndex) -> str | None:
+    'A name such as "Europe/Paris", or failing that the first offset, such as "UTC+02:00".'
+    if times.tz is None:
+        return None
+    if name := getattr(times.tz, "key", None) or getattr(times.tz, "zone", None):
+        return name
+    offset = f"{times[0]:%z}"
+    return "UTC" if offset == "+0000" else f"UTC{offset[:3]}:{offset[3:]}"
 
 # %% ../../nbs/api/people/04_clock.ipynb #427697a1
-CALENDAR = {"day": 1.0, "week": 7.0, "year": 365.2425}
-_UNITS = CALENDAR | {"month": 365.2425 / 12, "quarter": 365.2425 / 4}
-
-
 @dataclass
 class Clock:
     "Converts between a series' own times and numbers."
@@ -81,74 +122,51 @@ class Clock:
 
     @classmethod
     def of(cls, times: pd.Index) -> "Clock":
-        if not isinstance(times, pd.DatetimeIndex):
-            return cls(float(times.min()), False, None, times.name)
-        zone = times.tz and (
-            getattr(times.tz, "key", None) or getattr(times.tz, "zone", None) or f"UTC{times[0]:%z}"
-        )
-        return cls(
-            times.min().timestamp(),
-            True,
-            zone and re.sub(r"(\d\d)(\d\d)$", r"\1:\2", zone).removesuffix("+00:00"),
-            times.name,
-        )
+        "The clock that starts at the earliest of these times."
+        if isinstance(times, pd.DatetimeIndex):
+            return cls(times.min().timestamp(), True, _zone_name(times), times.name)
+        return cls(float(times.min()), False, None, times.name)
 
     def numbers(self, times: pd.Index) -> np.ndarray:
         "The elapsed time and the wall-clock time, as two columns."
         if isinstance(times, pd.DatetimeIndex) != self.dated:
+            kind = "dates" if self.dated else "plain numbers"
             raise ValueError(
-                f"The forecaster was fitted on {'dates' if self.dated else 'plain numbers'}: pass "
-                "t as the same, such as a series' index."
+                f"The forecaster was fitted on {kind}: pass t as the same, such as a series' index."
             )
         if not self.dated:
-            return np.column_stack([times.to_numpy() - self.origin] * 2)
+            elapsed = times.to_numpy() - self.origin
+            return np.column_stack([elapsed, elapsed])
         if (times.tz is None) != (self.zone is None):
             raise ValueError(
-                f"The forecaster's times have the time zone {self.zone}, and these have "
-                f"{times.tz}: use tz_localize."
+                f"The forecaster's times have the time zone {self.zone}, "
+                f"and these have {times.tz}: use tz_localize."
             )
-        local = times if self.zone is None else times.tz_convert(self.zone).tz_localize(None)
-        return (
-            np.column_stack([as_numbers(pd.Series(part), "t") for part in (times, local)])
-            - self.origin
-        ) / 86400
+        wall = times if self.zone is None else times.tz_convert(self.zone).tz_localize(None)
+        seconds = np.column_stack([as_numbers(pd.Series(each), "t") for each in (times, wall)])
+        return (seconds - self.origin) / _SECONDS_IN_A_DAY
 
     def times(self, elapsed: np.ndarray) -> pd.Index:
         "The series' own times, to a microsecond, from the elapsed ones."
         if not self.dated:
             return pd.Index(elapsed + self.origin, name=self.name)
-        dates = pd.DatetimeIndex(
-            (np.round(elapsed * 86400e6) + round(self.origin * 1e6))
-            .astype("int64")
-            .astype("datetime64[us]"),
-            name=self.name,
-        )
+        microseconds = np.round(elapsed * (_SECONDS_IN_A_DAY * 1e6)) + round(self.origin * 1e6)
+        dates = pd.DatetimeIndex(microseconds.astype("int64").astype("M8[us]"), name=self.name)
         return dates if self.zone is None else dates.tz_localize("UTC").tz_convert(self.zone)
 
     def length(self, duration: Any) -> float:
         'A duration such as "7D", "1 year" or a timedelta in days, or a plain one as it is.'
-        if isinstance(duration, Real) and not isinstance(duration, np.timedelta64):
-            if self.dated:
-                raise ValueError(
-                    f'The duration {duration} has no unit: pass one such as "12 months", "7D" or a '
-                    "timedelta."
-                )
-            return float(duration)
-        if not self.dated:
+        is_plain = _is_plain(duration, Real)
+        if self.dated and is_plain:
+            raise ValueError(
+                f"The duration {duration} has no unit: "
+                'pass one such as "12 months", "7D" or a timedelta.'
+            )
+        if not self.dated and not is_plain:
             raise ValueError(
                 f"The times are plain numbers, so a duration must be one too, and not {duration!r}."
             )
-        if named := re.fullmatch(
-            r"([\d.]*)\s*(day|week|month|quarter|year|y)s?", str(duration).strip().lower()
-        ):
-            return float(named[1] or 1) * _UNITS["year" if named[2] == "y" else named[2]]
-        try:
-            return pd.Timedelta(duration) / pd.Timedelta(days=1)
-        except ValueError:
-            raise ValueError(
-                f'Cannot read {duration!r} as a duration: pass one such as "3 months", "36h" or a '
-                "timedelta."
-            ) from None
+        return float(duration) if is_plain else _in_days(duration)
 
 # %% ../../nbs/api/people/04_clock.ipynb #0dbf1692
 def usual_gap(elapsed: np.ndarray) -> float:
@@ -156,61 +174,68 @@ def usual_gap(elapsed: np.ndarray) -> float:
     gaps = np.diff(np.unique(elapsed))
     return float(np.median(gaps)) if len(gaps) else 1.0
 
-
-def _step(past: pd.DatetimeIndex, gap: float) -> Any:
-    months, local = round(gap / _UNITS["month"]), past.tz_localize(None)
-    if len(past) > 7 and (
-        known := pd.infer_freq(past) or ("SMS" if set(past.day) == {1, 15} else None)
-    ):
-        return pd.tseries.frequencies.to_offset(known)
+# %% ../../nbs/api/people/04_clock.ipynb #1df9af5e
+def _monthly_step(past: pd.DatetimeIndex, gap: float) -> pd.DateOffset | None:
+    "A step of whole months, if the dates keep to one day of the month, or to its end."
+    in_months = gap / _DAYS_IN["month"]
+    months = round(in_months)
+    if not months or abs(in_months / months - 1) >= 0.1:
+        return None
+    if past.is_month_end.all():
+        return pd.offsets.MonthEnd(months)
     day = int(past.day.max())
-    if (
-        months
-        and abs(gap / months / _UNITS["month"] - 1) < 0.1
-        and (past.is_month_end | (past.day == day)).all()
-    ):
-        return (
-            pd.offsets.MonthEnd(months)
-            if past.is_month_end.all()
-            else pd.DateOffset(months=months, day=day)
-        )
-    if gap > 0.9 and (local - local.normalize()).nunique() == 1:
-        works = round(gap) == 1 and len(past) > 10 and (past.day_of_week < 5).all()
-        return pd.offsets.BusinessDay() if works else pd.DateOffset(days=round(gap))
-    return pd.Timedelta(days=gap).round("ms" if gap > 1e-5 else "us")
+    if (past.is_month_end | (past.day == day)).all():  # February has no 30th
+        return pd.DateOffset(months=months, day=day)
+    return None
+
+# %% ../../nbs/api/people/04_clock.ipynb #5d833528
+_ABOUT_A_DAY = 0.9  # since one day of the year has 23 hours
+_ABOUT_A_SECOND = 1e-5
 
 
+def _step(past: pd.DatetimeIndex, gap: float) -> pd.DateOffset | pd.Timedelta:
+    "The step from one date to the next."
+    resolution = "ms" if gap > _ABOUT_A_SECOND else "us"
+    if resolution == "ms":
+        past = past.round("ms")  # which undoes the rounding of the elapsed times
+    if len(past) > 7:  # fewer may fit a rhythm by chance
+        if frequency := pd.infer_freq(past):
+            return pd.tseries.frequencies.to_offset(frequency)
+        if set(past.day) == {1, 15}:
+            return pd.offsets.SemiMonthBegin()
+    if monthly := _monthly_step(past, gap):
+        return monthly
+    wall = past.tz_localize(None)
+    times_of_day = wall - wall.normalize()
+    if gap > _ABOUT_A_DAY and times_of_day.nunique() == 1:
+        skips_weekends = round(gap) == 1 and len(past) > 10 and (past.day_of_week < 5).all()
+        return pd.offsets.BusinessDay() if skips_weekends else pd.DateOffset(days=round(gap))
+    return pd.Timedelta(days=gap).round(resolution)
+
+# %% ../../nbs/api/people/04_clock.ipynb #720858f7
+def _dates_after(last: pd.Timestamp, count: int, step: Any, gap: float) -> pd.DatetimeIndex:
+    is_fixed = isinstance(step, pd.Timedelta | pd.offsets.Hour | pd.offsets.Minute)
+    if is_fixed or gap <= _ABOUT_A_DAY:
+        return pd.date_range(last, periods=count + 1, freq=step)[1:]
+    wall = pd.date_range(last.tz_localize(None), periods=count + 1, freq=step)[1:]
+    return wall.tz_localize(last.tz, ambiguous=np.ones(count, bool), nonexistent="shift_forward")
+
+# %% ../../nbs/api/people/04_clock.ipynb #609c76cc
 def future_times(clock: Clock, elapsed: np.ndarray, horizon: Any) -> pd.Index:
     "The times after the series: so many steps, or as many as fit in a duration."
-    gap, in_steps = (
-        usual_gap(elapsed),
-        isinstance(horizon, Integral) and not isinstance(horizon, np.timedelta64),
-    )
-    if not 1 <= (count := horizon if in_steps else round(clock.length(horizon) / gap)) <= 10**7:
+    gap = usual_gap(elapsed)
+    in_steps = _is_plain(horizon, Integral)
+    count = horizon if in_steps else round(clock.length(horizon) / gap)
+    if not 1 <= count <= 10**7:
         raise ValueError(
-            f"horizon is {horizon!r}: pass from one to ten million steps, or a duration that holds "
-            "as many."
+            f"horizon is {horizon!r}: "
+            "pass from one to ten million steps, or a duration that holds as many."
         )
     if not clock.dated:
         return clock.times(elapsed.max() + gap * np.arange(1, count + 1))
-    past = clock.times(np.unique(elapsed)[-1000:])
-    step = _step(past.round("ms") if gap > 1e-5 else past, gap)
-    by_calendar = gap > 0.9 and not isinstance(
-        step, pd.Timedelta | pd.offsets.Hour | pd.offsets.Minute
-    )
-    future = pd.date_range(
-        past[-1].tz_localize(None) if by_calendar else past[-1],
-        periods=count + 1,
-        freq=step,
-        name=clock.name,
-    )[1:]
-    future = (
-        future.tz_localize(clock.zone, np.ones(count, bool), "shift_forward")
-        if by_calendar
-        else future
-    )
-    return (
-        future
-        if in_steps or not isinstance(step, pd.offsets.BusinessDay)
-        else future[future <= past[-1] + pd.Timedelta(days=clock.length(horizon))]
-    )
+    recent = clock.times(np.unique(elapsed)[-1000:])
+    step = _step(recent, gap)
+    future = _dates_after(recent[-1], count, step, gap).rename(clock.name)
+    if isinstance(step, pd.offsets.BusinessDay) and not in_steps:  # the count included weekends
+        return future[future <= recent[-1] + pd.Timedelta(days=clock.length(horizon))]
+    return future

@@ -14,74 +14,101 @@ import pandas as pd
 import torch
 from matplotlib.axes import Axes
 from matplotlib.dates import ConciseDateFormatter
+from matplotlib.legend import Legend
+from torch import Tensor
 
-from .estimators import GPClassifier, GPRegressor
+from .estimators import GPClassifier, GPRegressor, by_class
 from .forecaster import GPForecaster
+from ..posterior.posterior import Posterior
+from ..posterior.prediction import Prediction
 
 # %% ../../nbs/api/people/07_plot.ipynb #f377bf0f
 def _axes(
     ax: Axes | None, x: Any = None, y: Any = None, size: tuple[float, float] = (8, 2.8)
 ) -> Axes:
-    ax = ax or plt.subplots(figsize=size, layout="constrained")[1]
-    for name, set_label in ((x, ax.set_xlabel), (y, ax.set_ylabel)):
-        if name is not None:
-            set_label(str(name), parse_math=False)
+    "The given axes or new ones, with these labels."
+    if ax is None:
+        _, ax = plt.subplots(figsize=size, layout="constrained")
+    if x is not None:
+        ax.set_xlabel(str(x), parse_math=False)
+    if y is not None:
+        ax.set_ylabel(str(y), parse_math=False)
     return ax
 
+# %% ../../nbs/api/people/07_plot.ipynb #9127295d
+def _keep_literal(legend: Legend) -> None:
+    for text in legend.get_texts():
+        text.set_parse_math(False)
 
+# %% ../../nbs/api/people/07_plot.ipynb #1883a210
 def _band(ax: Axes, x: Any, mean: Any, low: Any, high: Any, label: str | None = None) -> None:
     (line,) = ax.plot(x, mean, linewidth=1.2)
     ax.fill_between(x, low, high, color=line.get_color(), alpha=0.25, linewidth=0, label=label)
     if isinstance(x, pd.DatetimeIndex):
         ax.xaxis.set_major_formatter(ConciseDateFormatter(ax.xaxis.get_major_locator(), tz=x.tz))
 
-
+# %% ../../nbs/api/people/07_plot.ipynb #aa316d15
 def _dots(ax: Axes, x: Any, y: Any) -> None:
-    ax.plot(
-        x,
-        y,
-        ".",
-        color="black",
-        markersize=3 if len(y) < 1000 else 1,
-        rasterized=len(y) > 5000,
-        label="data",
-    )
+    size = 3 if len(y) < 1000 else 1
+    ax.plot(x, y, ".", color="black", markersize=size, rasterized=len(y) > 5000, label="data")
 
 # %% ../../nbs/api/people/07_plot.ipynb #a6104656
 class _View:
-    "A model's inputs and targets in the user's units, and their names."
+    "A model's posterior and data, with the user's names and units."
 
-    def __init__(self, fitted: Any, width: int | None) -> None:
-        self.fitted, self.model = fitted, getattr(fitted, "model_", fitted)
-        if not hasattr(self.model, "posterior"):
+    def __init__(self, fitted: Any, output: int | None = None) -> None:
+        model = getattr(fitted, "model_", fitted)
+        if not hasattr(model, "posterior"):
             raise ValueError(
-                f"Cannot plot this {type(fitted).__name__}: pass a GP model, or an estimator that "
-                "has been fitted."
+                f"Cannot plot this {type(fitted).__name__}: "
+                "pass a GP model, or an estimator that has been fitted."
             )
-        self.X, self.y = self.model.X.detach().unsqueeze(-1).flatten(1), self.model.y.detach()
-        self.columns, self.is_series = (
-            getattr(fitted, "columns_", None),
-            isinstance(fitted, GPForecaster),
-        )
+        self.fitted = fitted
+        self.output = output
+        self.posterior: Posterior = model.posterior()
+        self.likelihood: Any = self.posterior.snapshots[0].likelihood
+        data = getattr(model, "base_model", model)  # where a GPLVM keeps them
+        if output is not None and output not in range(len(data.y) if data.y.dim() > 1 else 0):
+            raise ValueError(
+                f"output is {output}, but y has shape {tuple(data.y.shape)}: "
+                "pass the number of one of its rows, or for a single output leave it out."
+            )
+        self.X = data.X.detach().unsqueeze(-1).flatten(1)
+        self.y = self.pick(data.y.detach())
+        self.is_series = isinstance(fitted, GPForecaster)
+        self.columns = getattr(fitted, "columns_", None)
         self.target = getattr(fitted, "target_name_", None) or "y"
-        if width is not None and (
-            (1 if self.is_series else self.X.shape[1]) != width or self.y.dim() > 1
-        ):
-            raise ValueError(
-                f"This picture needs one output and {width} input column(s), where each category "
-                "of a column counts as one."
-            )
+        self.spread = getattr(fitted, "spread_", 1)
 
-    def name(self, i: int) -> Any:
+    def require(self, inputs: int) -> "_View":
+        "Refuse a model that a picture of one output over so many inputs cannot show."
+        width = 1 if self.is_series else self.X.shape[1]
+        if width != inputs:
+            raise ValueError(
+                f"This picture needs {inputs} input column(s), and the model has {width}. "
+                "Each category of a column counts as one."
+            )
+        if self.y.dim() > 1:
+            raise ValueError(
+                "This picture shows one output, and the model has several: "
+                "choose one with output= in gp.plot.fit or gp.plot.surface."
+            )
+        return self
+
+    def pick(self, values: Tensor, axis: int = 0) -> Tensor:
+        "The chosen output's share."
+        return values if self.output is None else values.select(axis, self.output)
+
+    def name(self, i: int = 0) -> Any:
+        "The name of an input."
         if self.is_series:
             return self.fitted.clock_.name or "time"
-        return (
-            self.columns[i].name
-            if self.columns and self.fitted.named_
-            else "x" + str(i) * (self.X.shape[1] > 1)
-        )
+        if self.columns and self.fitted.named_:
+            return self.columns[i].name
+        return f"x{i}" if self.X.shape[1] > 1 else "x"
 
-    def inputs(self, values: torch.Tensor, i: int = 0) -> Any:
+    def inputs(self, values: Tensor, i: int = 0) -> Any:
+        "Values of an input, in the user's units."
         plain = values.numpy(force=True)
         if self.is_series:
             return self.fitted.clock_.times(plain)
@@ -89,17 +116,20 @@ class _View:
             return plain
         column = self.columns[i]
         plain = column.centre + column.spread * plain
-        return (
-            pd.to_datetime(plain, unit="s", utc=column.kind == "zoned time")
-            if "time" in column.kind
-            else plain
-        )
+        if column.kind in ("time", "zoned time"):
+            return pd.to_datetime(plain, unit="s", utc=column.kind == "zoned time")
+        return plain
 
-    def targets(self, values: torch.Tensor) -> np.ndarray:
-        scaled = isinstance(self.fitted, GPRegressor | GPForecaster)
-        return self.fitted._in_units(values) if scaled else values.numpy(force=True)
+    def targets(self, values: Tensor) -> np.ndarray:
+        "Values of the target, in the user's units."
+        if isinstance(self.fitted, GPRegressor | GPForecaster):
+            return self.fitted._in_units(values)
+        return values.numpy(force=True)
 
-    def grid(self, count: int, i: int = 0) -> torch.Tensor:
+    def grid(self, count: int, i: int = 0, at: Any = None) -> Tensor:
+        "Even steps of an input, to just past its range in the data, unless `at` gives them."
+        if at is not None:
+            return torch.as_tensor(at).to(self.X).flatten()
         low, high = self.X[:, i].aminmax()
         margin = (high - low) / 20 if high > low else 1
         return torch.linspace(
@@ -114,88 +144,89 @@ def fit(
     at: Any = None,  # for a model, the inputs to draw it at; by default just past the data's range
     samples: int = 0,  # how many functions to draw
     level: float = 0.95,
+    output: int | None = None,  # the row of y to show, if it has several
+    posterior: Posterior | None = None,  # in place of the model's own, such as a mixture of draws
 ) -> Axes:
     "The data, the mean, and the band for a new observation."
-    view = _View(fitted, 1)
-    ax, grid = (
-        _axes(ax, view.name(0), view.target),
-        view.grid(400) if at is None else torch.as_tensor(at).to(view.X).flatten(),
-    )
-    x, posterior = view.inputs(grid), view.model.posterior()
+    view = _View(fitted, output).require(inputs=1)
+    posterior = posterior or view.posterior
+    ax = _axes(ax, view.name(), view.target)
+    grid = view.grid(400, at=at)
+    x = view.inputs(grid)
     X = fitted._inputs(x) if view.is_series else grid
-    prediction, function, likelihood = (
-        posterior.predict(X),
-        posterior(X),
-        posterior.snapshots[0].likelihood,
-    )
-    if likelihood.latents and likelihood.discrete:
-        ax.plot(x, prediction.probs.numpy(force=True))
+    prediction = posterior.predict(X)
+    if view.likelihood.latents and view.likelihood.discrete:
+        ax.plot(x, view.pick(prediction.probs).numpy(force=True))
         return _axes(ax, y="probability of each class")
-    is_binary = hasattr(likelihood, "predictive_probs")
-    ends = (
-        [likelihood.distribution(end).mean for end in function.interval(level)]
-        if is_binary
-        else prediction.interval(level)
-    )
-    _band(
-        ax,
-        x,
-        view.targets(prediction.mean),
-        view.targets(ends[0]),
-        view.targets(ends[1]),
-        f"{level:.0%} band",
-    )
+
+    def expected(f: Tensor) -> Tensor:
+        return view.likelihood.distribution(f).mean
+
+    function = posterior(X)
+    if hasattr(view.likelihood, "predictive_probs"):
+        low, high = map(expected, function.interval(level))
+    else:
+        low, high = prediction.interval(level)
+    mean, bottom, top = (view.targets(view.pick(curve)) for curve in (prediction.mean, low, high))
+    _band(ax, x, mean, bottom, top, f"{level:.0%} band")
     if samples:
-        ax.plot(
-            x,
-            view.targets(likelihood.distribution(function.sample((samples,))).mean).T,
-            color=ax.lines[-1].get_color(),
-            linewidth=0.5,
-        )
+        curves = view.pick(expected(function.sample((samples,))), axis=1)
+        ax.plot(x, view.targets(curves).T, color=ax.lines[-1].get_color(), linewidth=0.5)
     _dots(ax, view.inputs(view.X[:, 0]), view.targets(view.y))
     ax.legend()
     return ax
 
+# %% ../../nbs/api/people/07_plot.ipynb #00b4ee15
+def _scatter(ax: Axes, view: _View, rows: Any = slice(None), **colours: Any) -> Any:
+    across, up = (view.inputs(view.X[rows, i], i) for i in (0, 1))
+    size = 12 if len(view.X) < 1000 else 1
+    return ax.scatter(across, up, s=size, edgecolors="black", linewidths=0.3, **colours)
+
+# %% ../../nbs/api/people/07_plot.ipynb #b9f8775c
+def _mesh(ax: Axes, view: _View, ticks: list[Tensor], values: np.ndarray) -> Any:
+    "Fill the axes with a value or a colour for each pair of ticks."
+    across, up = (view.inputs(ticks[i], i) for i in (0, 1))
+    cells = values.reshape(len(across), len(up), *values.shape[1:]).swapaxes(0, 1)
+    return ax.pcolormesh(across, up, cells, rasterized=True)
+
+# %% ../../nbs/api/people/07_plot.ipynb #66713ece
+def _class_surface(ax: Axes, view: _View, ticks: list[Tensor], probs: Tensor, data: bool) -> None:
+    shares = by_class(probs)
+    count = shares.shape[1]
+    colours = plt.colormaps["tab10"](np.arange(count) % 10)[:, :3]
+    pale = 0.35 + 0.65 * shares @ colours  # so that the dots stand out
+    _mesh(ax, view, ticks, pale.clip(0, 1))
+    dots = [_scatter(ax, view, (view.y == i) & data, color=colours[i]) for i in range(count)]
+    classes = view.fitted.classes_ if isinstance(view.fitted, GPClassifier) else range(count)
+    _keep_literal(ax.legend(dots, [str(label) for label in classes]))
+
 # %% ../../nbs/api/people/07_plot.ipynb #a52b44d4
-def surface(fitted: Any, ax: Axes | None = None, *, show: str = "mean") -> Axes:
-    'The "mean" or the "std" over two inputs, with the data. For classes, the likeliest one.'
+def surface(
+    fitted: Any,
+    ax: Axes | None = None,
+    *,
+    show: str = "mean",
+    output: int | None = None,  # the row of y to show, if it has several
+    data: bool = True,  # whether to draw them, since many would hide the surface
+) -> Axes:
+    'The "mean" or the "std" over two inputs, with the data. For classes, their probabilities.'
     if show not in ("mean", "std"):
         raise ValueError(f'show is {show!r}: pass "mean" or "std".')
-    view = _View(fitted, 2)
-    ax, ticks = _axes(ax, view.name(0), view.name(1), (5.5, 4)), [view.grid(80, i) for i in (0, 1)]
-    prediction, data = (
-        view.model.predict(torch.cartesian_prod(*ticks)),
-        [view.inputs(view.X[:, i], i) for i in (0, 1)],
-    )
-    mesh = [view.inputs(ticks[i], i) for i in (0, 1)]
-    dots: Any = {"s": 12 if len(view.X) < 1000 else 1, "edgecolors": "black", "linewidths": 0.3}
+    view = _View(fitted, output).require(inputs=2)
+    ax = _axes(ax, view.name(0), view.name(1), size=(5.5, 4))
+    ticks = [view.grid(80, i) for i in (0, 1)]
+    prediction = view.posterior.predict(torch.cartesian_prod(*ticks))
     if hasattr(prediction, "probs"):
-        probs = prediction.probs.numpy(force=True)
-        probs = probs if probs.ndim == 2 else np.column_stack([1 - probs, probs])
-        colours = plt.colormaps["tab10"](np.arange(probs.shape[1]) % 10)[:, :3]
-        ax.pcolormesh(
-            *mesh,
-            (0.35 + 0.65 * probs @ colours).clip(0, 1).reshape(80, 80, 3).transpose(1, 0, 2),
-            rasterized=True,
-        )
-        labels = fitted.classes_ if isinstance(fitted, GPClassifier) else range(len(colours))
-        shown = [
-            ax.scatter(
-                *(column[(view.y == i).numpy(force=True)] for column in data), color=colour, **dots
-            )
-            for i, colour in enumerate(colours)
-        ]
-        for text in ax.legend(shown, list(map(str, labels))).get_texts():
-            text.set_parse_math(False)
+        _class_surface(ax, view, ticks, view.pick(prediction.probs), data)
         return ax
-    values = (
-        view.targets(prediction.mean)
-        if show == "mean"
-        else getattr(fitted, "spread_", 1) * prediction.stddev.numpy(force=True)
-    )
-    image = ax.pcolormesh(*mesh, values.reshape(80, 80).T, rasterized=True)
-    dots |= {"c": view.targets(view.y), "norm": image.norm} if show == "mean" else {"c": "white"}
-    ax.scatter(data[0], data[1], **dots)
+    colours: dict[str, Any] = {"c": "white"}
+    if show == "mean":
+        image = _mesh(ax, view, ticks, view.targets(view.pick(prediction.mean)))
+        colours = {"c": view.targets(view.y), "norm": image.norm}
+    else:
+        image = _mesh(ax, view, ticks, view.spread * view.pick(prediction.stddev).numpy(force=True))
+    if data:
+        _scatter(ax, view, **colours)
     ax.figure.colorbar(image, ax=ax).set_label(f"{show} of {view.target}", parse_math=False)
     return ax
 
@@ -209,40 +240,43 @@ def forecast(
     history: int | None = None,
 ) -> Axes:
     "A forecast with its band, after the latest `history` values: by default, four horizons."
-    frame, view = forecaster.forecast(horizon, level), _View(forecaster, 1)
-    ax, recent = (
-        _axes(ax, view.name(0), view.target),
-        slice(-(history or max(50, 4 * len(frame))), None),
-    )
-    _dots(ax, view.inputs(view.X[recent, 0]), view.targets(view.y[recent]))
+    frame = forecaster.forecast(horizon, level)
+    view = _View(forecaster)
+    ax = _axes(ax, view.name(), view.target)
+    count = history or max(50, 4 * len(frame))
+    _dots(ax, view.inputs(view.X[-count:, 0]), view.targets(view.y[-count:]))
     _band(ax, frame.index, frame["mean"], frame["lower"], frame["upper"], f"{level:.0%} band")
     ax.legend()
     return ax
 
+# %% ../../nbs/api/people/07_plot.ipynb #742a3c14
+def _parts(view: _View, at: Any) -> tuple[Any, dict[str, list[Any]]]:
+    "The inputs, and for each part its mean and the ends of its band."
+    if view.is_series:  # whose parts have no band
+        frame = view.fitted.components(at)
+        return frame.index, {name: [frame[name]] * 3 for name in frame}
+    grid = view.grid(1000, at=at)
+    parts = {}
+    for name, part in view.posterior.parts().items():
+        function = part(grid)
+        curves = function.mean, *function.interval()
+        parts[name] = [view.spread * curve.numpy(force=True) for curve in curves]
+    return view.inputs(grid), parts
+
 # %% ../../nbs/api/people/07_plot.ipynb #fe225f48
 def components(fitted: Any, axes: Any = None, *, at: Any = None) -> list[Axes]:
     "Each part on axes of its own: a forecaster's at the times `at`, or a model's with its band."
-    view = _View(fitted, 1)
-    if view.is_series:
-        frame = fitted.components(at)
-        x, parts = frame.index, {name: [frame[name]] * 3 for name in frame}
-    else:
-        grid = view.grid(1000) if at is None else torch.as_tensor(at).to(view.X).flatten()
-        functions = {name: part(grid) for name, part in view.model.posterior().parts().items()}
-        x, scale = view.inputs(grid), getattr(fitted, "spread_", 1)
-        parts = {
-            name: [scale * each.numpy(force=True) for each in (f.mean, *f.interval())]
-            for name, f in functions.items()
-        }
+    view = _View(fitted).require(inputs=1)
+    x, parts = _parts(view, at)
     if axes is None:
-        axes = plt.subplots(
-            len(parts), figsize=(8, 0.5 + 1.3 * len(parts)), sharex=True, layout="constrained"
-        )[1]
-    if len(axes := list(np.ravel(axes))) < len(parts):
+        size = 8, 0.5 + 1.3 * len(parts)
+        _, axes = plt.subplots(len(parts), figsize=size, sharex=True, layout="constrained")
+    axes = list(np.ravel(axes))
+    if len(axes) < len(parts):
         raise ValueError(f"There are {len(parts)} parts but {len(axes)} axes: pass one for each.")
     for ax, (name, curves) in zip(axes, parts.items(), strict=False):
         _band(_axes(ax, y=name), x, *curves)
-    _axes(axes[len(parts) - 1], view.name(0))
+    _axes(axes[len(parts) - 1], x=view.name())
     return axes
 
 # %% ../../nbs/api/people/07_plot.ipynb #542953ce
@@ -255,69 +289,74 @@ def states(
     level: float = 0.95,
 ) -> Axes:
     "The states in a `MarkovGuide`'s summary. `index` picks a series, or an entry of a vector."
-    marginal, lone = (summary[match], True) if match in summary else (summary.stack(match), False)
     index = index if isinstance(index, tuple) else (index,)
-    curves = [
-        part[index if lone else (slice(None), *index)].numpy(force=True)
-        for part in (marginal.mean, *marginal.interval(level))
-    ]
-    if curves[0].ndim != 1:
+    if match in summary:  # one site holds all the steps
+        marginal = summary[match]
+    else:
+        marginal = summary.stack(match)
+        index = (slice(None), *index)
+    curves = marginal.mean, *marginal.interval(level)
+    mean, low, high = (curve[index].numpy(force=True) for curve in curves)
+    if mean.ndim != 1:
         raise ValueError(
-            f"The states have shape {tuple(marginal.mean.shape)}: pass an index that leaves only "
-            "the steps."
+            f"The states have shape {tuple(marginal.mean.shape)}: "
+            "pass an index that leaves only the steps."
         )
-    _band(ax := _axes(ax, "step", match), np.arange(len(curves[0])), *curves)
+    ax = _axes(ax, "step", match)
+    _band(ax, np.arange(len(mean)), mean, low, high)
     return ax
 
-
+# %% ../../nbs/api/people/07_plot.ipynb #0f9f4b4b
 def losses(history: Any, ax: Axes | None = None, *, label: str | None = None) -> Axes:
     "The loss at each step, from `train`'s list, `fit`'s report or an estimator."
-    if hasattr(history, "get_params") and not hasattr(getattr(history, "report_", None), "losses"):
-        raise ValueError("The estimator has no losses: fit it first.")
-    ax = _axes(ax, "step", "loss", (6, 2.5))
-    ax.plot(getattr(getattr(history, "report_", history), "losses", history), label=label)
-    for text in ax.legend().get_texts() if label else []:
-        text.set_parse_math(False)
+    if hasattr(history, "get_params"):  # an estimator
+        history = getattr(history, "report_", None)
+        if not hasattr(history, "losses"):
+            raise ValueError("The estimator has no losses: fit it first.")
+    ax = _axes(ax, "step", "loss", size=(6, 2.5))
+    ax.plot(getattr(history, "losses", history), label=label)
+    if label:
+        _keep_literal(ax.legend())
     return ax
+
+# %% ../../nbs/api/people/07_plot.ipynb #b1a50c8d
+def _class_calibration(prediction: Prediction, y: Tensor) -> tuple[list[float], list[float]]:
+    "The mean confidence of each group, and its share of right answers."
+    probs = prediction.probs
+    is_binary = probs.shape == y.shape
+    seen = ~y.isnan()
+    confidence = (torch.maximum(probs, 1 - probs) if is_binary else probs.amax(-1))[seen]
+    right = (prediction.mode == y)[seen].double()
+    groups = confidence.argsort().tensor_split(max(1, min(10, len(confidence) // 20)))
+    claimed = [confidence[group].mean().item() for group in groups]
+    return claimed, [right[group].mean().item() for group in groups]
+
+# %% ../../nbs/api/people/07_plot.ipynb #358dea9f
+def _interval_calibration(
+    prediction: Prediction, y: Tensor, discrete: bool
+) -> tuple[list[float], list[float]]:
+    "Some levels, and the share of the targets inside the central interval of each."
+    seen = ~y.isnan()
+    top = prediction.cdf(y)[seen]
+    bottom = prediction.cdf(y - 1)[seen] if discrete else top - 1e-6
+    jump = (top - bottom).clamp(min=1e-12)
+
+    def share_below(p: float) -> float:
+        return ((p - bottom) / jump).clamp(0, 1).mean().item()
+
+    levels = np.linspace(0, 1, 41).tolist()
+    return levels, [share_below(0.5 + level / 2) - share_below(0.5 - level / 2) for level in levels]
 
 # %% ../../nbs/api/people/07_plot.ipynb #4edf0f8c
 def calibration(fitted: Any, ax: Axes | None = None) -> Axes:
     "How often leave-one-out predictions are right, against how often they claim to be."
-    view, ax = (
-        _View(fitted, None),
-        _axes(ax, "claimed", "observed, leaving each one out", (3.5, 3.4)),
-    )
-    posterior, seen = view.model.posterior(), ~view.y.isnan()
-    prediction = posterior.leave_one_out()
+    view = _View(fitted)
+    prediction = view.posterior.leave_one_out()
     if hasattr(prediction, "probs"):
-        probs = prediction.probs
-        sure = (torch.maximum(probs, 1 - probs) if probs.shape == view.y.shape else probs.amax(-1))[
-            seen
-        ]
-        groups = sure.argsort().tensor_split(max(1, min(10, len(sure) // 20)))
-        claimed, observed = (
-            [part[group].mean().item() for group in groups]
-            for part in (sure, (prediction.mode == view.y)[seen].double())
-        )
+        claimed, observed = _class_calibration(prediction, view.y)
     else:
-        upto = prediction.cdf(view.y)[seen]
-        below = (
-            prediction.cdf(view.y - 1)[seen]
-            if posterior.snapshots[0].likelihood.discrete
-            else upto - 1e-6
-        )
-        claimed = np.linspace(0, 1, 41).tolist()
-        shares = [
-            [
-                ((0.5 + side * level - below) / (upto - below).clamp(min=1e-12))
-                .clamp(0, 1)
-                .mean()
-                .item()
-                for side in (0.5, -0.5)
-            ]
-            for level in claimed
-        ]
-        observed = [high - low for high, low in shares]
+        claimed, observed = _interval_calibration(prediction, view.y, view.likelihood.discrete)
+    ax = _axes(ax, "claimed", "observed, leaving each one out", size=(3.5, 3.4))
     ax.axline((0.5, 0.5), slope=1, color="0.6", linestyle="--")
     ax.plot(claimed, observed, ".-")
     return ax

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['find_seasons']
 
-# %% ../../nbs/api/people/05_seasons.ipynb #56ff7e07
+# %% ../../nbs/api/people/05_seasons.ipynb #bfcee37f
 import math
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 from scipy.fft import next_fast_len, rfft
@@ -15,73 +16,109 @@ from scipy.signal.windows import tukey
 
 from .clock import usual_gap
 
-# %% ../../nbs/api/people/05_seasons.ipynb #7d34bb44
-def _spectrum(
-    time: np.ndarray, left: np.ndarray, highest: int
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    "For times in [0, 1]: cycles over the span, their power, and its ratio to the surroundings."
-    bins, finer = 8 * highest, 8
-    binned = np.bincount(np.round(time * bins).astype(int), left, bins + 1) * tukey(bins + 1, 0.2)
-    power = np.abs(rfft(binned, size := next_fast_len(finer * bins)))[: finer * highest + 1] ** 2
-    cycles = np.arange(len(power)) * bins / size
+# %% ../../nbs/api/people/05_seasons.ipynb #df1d0f57
+def _background(cycles: np.ndarray, power: np.ndarray, highest: int) -> np.ndarray:
+    "The mean power around each frequency, interpolated between medians at a few of them."
     knots = np.geomspace(1, highest, 40)
-    reaches = np.maximum(0.6 * knots, 8)
-    level = [
-        np.median(power[(cycles >= max(1, knot - reach)) & (cycles <= knot + reach)])
-        for knot, reach in zip(knots, reaches, strict=True)
+    medians = []
+    for knot in knots:
+        reach = max(0.6 * knot, 8)  # far wider than a peak
+        around = (cycles >= max(1, knot - reach)) & (cycles <= knot + reach)
+        medians.append(np.median(power[around]))
+    rounding = 1e-12 * power.max() + 1e-300  # the background of a series with no noise
+    log_means = np.log(np.array(medians) / math.log(2) + rounding)
+    return np.exp(np.interp(np.log(cycles + 1e-9), np.log(knots), log_means))
+
+# %% ../../nbs/api/people/05_seasons.ipynb #23600906
+class _Spectrum(NamedTuple):
+    cycles: np.ndarray  # the frequencies, rising from zero
+    power: np.ndarray
+    contrast: np.ndarray  # the power over its background
+    highest: int  # the highest frequency that the times can show
+
+# %% ../../nbs/api/people/05_seasons.ipynb #7d34bb44
+_BINS_PER_CYCLE = 8  # at the highest frequency
+_PADDING = 8
+
+
+def _spectrum(time: np.ndarray, values: np.ndarray, highest: int) -> _Spectrum:
+    "The spectrum of values at times in [0, 1]."
+    bins = _BINS_PER_CYCLE * highest
+    binned = np.bincount(np.round(time * bins).astype(int), values, bins + 1)
+    size = next_fast_len(_PADDING * bins)
+    amplitudes = rfft(binned * tukey(bins + 1, 0.2), size)[: _PADDING * highest + 1]
+    power = np.abs(amplitudes) ** 2
+    cycles = np.arange(len(power)) * bins / size
+    return _Spectrum(cycles, power, power / _background(cycles, power, highest), highest)
+
+# %% ../../nbs/api/people/05_seasons.ipynb #00defc66
+def _strongest_peak(spectrum: _Spectrum, taken: list[float]) -> int | None:
+    "The place of the strongest peak that stands out, away from the frequencies already `taken`."
+    threshold = 1.5 * math.log(100 * spectrum.highest)
+    eligible = (spectrum.cycles >= 4) & (spectrum.contrast > threshold)
+    width = max(2, 0.3 * min(taken, default=0))
+    for cycles in taken:
+        low, high = np.searchsorted(spectrum.cycles, [cycles - width, cycles + width])
+        eligible[low:high] = False
+    return int(np.argmax(spectrum.power * eligible)) if eligible.any() else None
+
+# %% ../../nbs/api/people/05_seasons.ipynb #29bac8d5
+def _harmonic_powers(spectrum: _Spectrum, cycles: float, taken: list[float]) -> list[float]:
+    "The power at those of a frequency's first three harmonics that stand out and are not taken."
+    places = np.searchsorted(spectrum.cycles, cycles * np.arange(1, 4))
+    powers = []
+    for place in places.clip(max=len(spectrum.cycles) - 1):
+        is_new = all(abs(spectrum.cycles[place] - other) > 1 for other in taken)
+        if is_new and spectrum.contrast[place] > 6:
+            powers.append(spectrum.power[place])
+    return powers
+
+# %% ../../nbs/api/people/05_seasons.ipynb #6d1eccf4
+def _next_season(
+    spectrum: _Spectrum, span: float, found: list[float], calendar: list[float]
+) -> float | None:
+    "The period of the strongest season that is not yet found, if there is one."
+    taken = [
+        span / period * harmonic
+        for period in found
+        for harmonic in range(1, 2 + int(spectrum.highest * period / span))
     ]
-    floor = np.log(np.array(level) / math.log(2) + 1e-12 * power.max() + 1e-300)
-    return cycles, power, power / np.exp(np.interp(np.log(cycles + 1e-9), np.log(knots), floor))
+    peak = _strongest_peak(spectrum, taken)
+    scores = {}
+    for period in calendar:
+        if period in found:
+            continue
+        powers = _harmonic_powers(spectrum, span / period, taken)
+        harmonics = span / period * np.arange(1, 5)
+        if peak is not None and np.abs(harmonics - spectrum.cycles[peak]).min() < 1:
+            powers.append(spectrum.power[peak])
+            peak = None
+        if powers:
+            scores[period] = max(powers)
+    if peak is not None:
+        scores[span / spectrum.cycles[peak]] = spectrum.power[peak]
+    return max(scores, key=scores.__getitem__, default=None)
 
 # %% ../../nbs/api/people/05_seasons.ipynb #6c454b98
 def find_seasons(t: np.ndarray, y: np.ndarray, calendar: Iterable[float] = ()) -> list[float]:
     "Up to three periods. The times must cover a calendar's twice, and any other four times."
-    span, found = np.ptp(t), list[float]()
-    highest = min(round(span / usual_gap(t) / 2), 2**16)
+    span = np.ptp(t)
+    highest = min(round(span / usual_gap(t) / 2), 2**16)  # two points to a cycle
     if len(np.unique(t)) < 12 or highest < 4:
-        return found
+        return []
     time = (t - t.min()) / span
+    visible = [period for period in calendar if 1.9 <= span / period <= 0.8 * highest]
     basis = np.polynomial.legendre.legvander(2 * time - 1, 2)
-    known = [period for period in calendar if 1.9 <= span / period <= 0.8 * highest]
-    for _ in range(6):
-        left = y - basis @ np.linalg.lstsq(basis, y)[0]
-        if len(found) == 3 or left.std() <= 1e-9 * np.abs(y).max():
+    found: list[float] = []
+    while len(found) < 3:
+        residual = y - basis @ np.linalg.lstsq(basis, y)[0]
+        if residual.std() <= 1e-9 * np.abs(y).max():  # only rounding is left
             break
-        cycles, power, ratio = _spectrum(time, left, highest)
-        multiples = [
-            span / period * k
-            for period in found
-            for k in range(1, 2 + int(highest * period / span))
-        ]
-        new = cycles >= 4
-        for multiple in multiples:  # a drifting season is a broad peak, and its sides are not new
-            low, high = np.searchsorted(
-                cycles, [multiple - (width := max(2, 0.3 * span / max(found))), multiple + width]
-            )
-            new[low:high] = False
-        peak = np.argmax(power * (new := new & (ratio > 1.5 * math.log(100 * highest))))
-        scores = {span / cycles[peak]: power[peak]} if new[peak] else {}
-        for period in (period for period in known if period not in found):
-            places = np.searchsorted(cycles, span / period * np.arange(1, 4)).clip(
-                max=len(cycles) - 1
-            )
-            own = [
-                i for i in places if all(abs(cycles[i] - multiple) > 1 for multiple in multiples)
-            ]
-            near = [
-                p
-                for p in scores
-                if p not in known
-                and any(abs(span / p - span / period * k) < 1 for k in range(1, 5))
-            ]
-            if near or (own and ratio[own].max() > 6):
-                scores[period] = max(
-                    [scores.pop(p) for p in near] + [power[i] for i in own if ratio[i] > 6]
-                )
-        if not scores:
+        period = _next_season(_spectrum(time, residual, highest), span, found, visible)
+        if period is None:
             break
-        found.append(period := max(scores, key=scores.__getitem__))
-        count = int(min(20, highest * period / span))
-        angles = 2 * math.pi * t[:, None] / period * np.arange(1, max(1, count) + 1)
+        found.append(float(period))
+        harmonics = np.clip(int(highest * period / span), 1, 20)
+        angles = 2 * math.pi * t[:, None] / period * np.arange(1, harmonics + 1)
         basis = np.column_stack([basis, np.cos(angles), np.sin(angles)])
-    return sorted(map(float, found))
+    return sorted(found)

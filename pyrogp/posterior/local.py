@@ -9,7 +9,7 @@ __all__ = ['LocalBelief']
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,6 +23,12 @@ from .functions import exact_functions
 from ..solvers.neighbors import local_matrices, nearest
 from ..streaming import recomputed
 
+# %% ../../nbs/api/posterior/06_local.ipynb #8f3666aa
+class _Output(NamedTuple):
+    seen: Tensor  # the rows at which it has a value
+    noise: Tensor  # (N,)
+    residual: Tensor  # (N,)
+
 # %% ../../nbs/api/posterior/06_local.ipynb #ab8dfd7e
 @dataclass(eq=False, repr=False)
 class _Local:
@@ -35,82 +41,94 @@ class _Local:
     count: int  # of neighbours
     term: Any = None  # the part of the kernel to predict, if not all of it
 
-    def _outputs(self) -> list[tuple[Tensor, Tensor, Tensor]]:
-        "The rows that each output has, with its noise and its residuals."
-        pairs = zip(
-            *(
-                part.reshape(self.shape.numel(), len(self.X))
-                for part in (self.noise, self.residual)
-            ),
-            strict=True,
-        )
-        return [((~r.isnan()).nonzero()[:, 0], noise, r) for noise, r in pairs]
-
     @property
     def shape(self) -> torch.Size:
         return self.residual.shape[:-1]
 
-    def _neighbors(self, seen: Tensor, Xnew: Tensor, count: int) -> Tensor:
-        if not (count := min(count, len(seen))) or not len(Xnew):
-            return seen.new_empty(len(Xnew), count)
-        return seen[torch.from_numpy(nearest(self.place(self.X[seen]), self.place(Xnew), count))]
+    def _outputs(self) -> list[_Output]:
+        flat = self.shape.numel(), len(self.X)
+        pairs = zip(self.noise.reshape(flat), self.residual.reshape(flat), strict=True)
+        return [_Output((~r.isnan()).nonzero()[:, 0], noise, r) for noise, r in pairs]
 
-    def _weights(self, noise: Tensor, sets: Tensor, Xnew: Tensor) -> tuple[Tensor, Tensor]:
-        "b, and the variance."
-        points = torch.cat([self.X[sets], Xnew.unsqueeze(1)], 1)
-        K = local_matrices(self.kernel, points)
-        own = K if self.term is None else local_matrices(self.term, points)
-        L, _ = factorize(
-            lambda: add_to_diagonal(K[:, :-1, :-1].clone(), noise[sets]),
-            self.jitter,
-            K.dtype,
-            bare_first=True,
-        )
-        A = solve_lower(L, own[:, :-1, -1:])
-        return solve_upper(L, A)[..., 0], (own[:, -1, -1] - A.square().sum((1, 2))).clamp(min=0)
+    def _neighbors(self, output: _Output, Xnew: Tensor, count: int) -> Tensor:
+        "The rows nearest to each new point, of shape (M, count) if there are so many."
+        count = min(count, len(output.seen))
+        if count == 0 or len(Xnew) == 0:
+            return output.seen.new_empty(len(Xnew), count)
+        found = nearest(self.place(self.X[output.seen]), self.place(Xnew), count)
+        return output.seen[torch.from_numpy(found)]
 
-    def _moments(
-        self, noise: Tensor, r: Tensor, Xnew: Tensor, neighbors: Callable[[slice], Tensor]
-    ) -> list[Tensor]:
-        def block(sets: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
-            b, var = self._weights(noise, sets, points)
-            return (b * r[sets]).sum(1), var
+    def _others(self, output: _Output, rows: slice) -> Tensor:
+        "The neighbours of some of the data's own rows, each without itself."
+        sets = self._neighbors(output, self.X[rows], self.count + 1)
+        is_itself = sets == torch.arange(rows.start, rows.stop, device=sets.device)[:, None]
+        itself_last = sets.gather(1, is_itself.argsort(dim=1, stable=True))
+        return itself_last[:, :-1]
 
-        def chunk(rows: slice) -> tuple[Tensor, ...]:
-            sets, points = neighbors(rows), Xnew[rows]
-            blocks = row_blocks(len(sets), (self.count + 1) ** 2, at_least=1, device=r.device)
-            return tuple(
-                join_blocks(
-                    (recomputed(self.kernel, block, sets[b], points[b]) for b in blocks), blocks
-                )
-            )
+# %% ../../nbs/api/posterior/06_local.ipynb #7a1e225b
+def _weights(local: _Local, noise: Tensor, sets: Tensor, Xnew: Tensor) -> tuple[Tensor, Tensor]:
+    "b and the variance for each new point, given the rows of its neighbours in `sets`."
+    points = torch.cat([local.X[sets], Xnew.unsqueeze(1)], 1)
+    K = local_matrices(local.kernel, points)
+    predicted = K if local.term is None else local_matrices(local.term, points)
 
-        chunks = row_blocks(len(Xnew), 1)
-        return join_blocks(map(chunk, chunks), chunks) if len(Xnew) else [r[:0], r[:0]]
+    def noisy() -> Tensor:
+        return add_to_diagonal(K[:, :-1, :-1].clone(), noise[sets])
 
-    def _covariance(self, seen: Tensor, noise: Tensor, Xnew: Tensor) -> Tensor:
-        sets, term = self._neighbors(seen, Xnew, self.count), self.term or self.kernel
-        used, places = sets.unique(return_inverse=True)
-        job = f"The covariance of {len(Xnew):,} points"
-        check_memory(
-            len(Xnew) * 4 * (len(used) + len(Xnew) + self.count**2),
-            Xnew,
-            job,
-            "ask for fewer points",
-        )
-        B, X = (
-            Xnew.new_zeros(len(Xnew), len(used)).scatter(
-                1, places, self._weights(noise, sets, Xnew)[0]
-            ),
-            self.X[used],
-        )
-        cross = B @ dense(gram_of(term, X, Xnew))
-        cov = dense(gram_of(term, Xnew)) - cross - cross.T
-        for rows in row_blocks(len(X), len(X), at_least=512):
-            C = dense(gram_of(self.kernel, X[rows], X))  # which lacks any white noise
-            lacking = noise[used[rows]] + variances_of(self.kernel, X[rows]) - C[:, rows].diagonal()
-            cov = cov + B[:, rows] @ (C @ B.T + lacking[:, None] * B[:, rows].T)
-        return (cov + cov.T) / 2
+    L, _ = factorize(noisy, local.jitter, K.dtype, bare_first=True)
+    A = solve_lower(L, predicted[:, :-1, -1:])
+    var = predicted[:, -1, -1] - A.square().sum((1, 2))
+    return solve_upper(L, A)[..., 0], var.clamp(min=0)
+
+# %% ../../nbs/api/posterior/06_local.ipynb #984b9232
+def _moments(
+    local: _Local,
+    output: _Output,
+    Xnew: Tensor,
+    leave_out: bool = False,  # whether the points are the data's own, to predict from the others
+) -> list[Tensor]:
+    "One output's means and variances."
+    r = output.residual
+    if len(Xnew) == 0:
+        return [r[:0], r[:0]]
+
+    def block(sets: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
+        b, var = _weights(local, output.noise, sets, points)
+        return (b * r[sets]).sum(1), var
+
+    def chunk(rows: slice) -> tuple[Tensor, ...]:
+        points = Xnew[rows]
+        if leave_out:
+            sets = local._others(output, rows)
+        else:
+            sets = local._neighbors(output, points, local.count)
+        blocks = row_blocks(len(sets), (local.count + 1) ** 2, at_least=1, device=r.device)
+        results = (recomputed(local.kernel, block, sets[each], points[each]) for each in blocks)
+        return tuple(join_blocks(results, blocks))
+
+    chunks = row_blocks(len(Xnew), 1)
+    return join_blocks(map(chunk, chunks), chunks)
+
+# %% ../../nbs/api/posterior/06_local.ipynb #a74556c1
+def _covariance(local: _Local, output: _Output, Xnew: Tensor) -> Tensor:
+    "The covariance of one output's errors."
+    sets = local._neighbors(output, Xnew, local.count)
+    used, places = sets.unique(return_inverse=True)
+    numbers = 4 * len(Xnew) * (len(used) + len(Xnew) + local.count**2)
+    check_memory(numbers, Xnew, f"The covariance of {len(Xnew):,} points", "ask for fewer points")
+    b, _ = _weights(local, output.noise, sets, Xnew)
+    B = Xnew.new_zeros(len(Xnew), len(used)).scatter(1, places, b)
+    X, noise = local.X[used], output.noise[used]
+
+    predicted = local.kernel if local.term is None else local.term
+    cross = B @ dense(gram_of(predicted, X, Xnew))
+    cov = dense(gram_of(predicted, Xnew)) - cross - cross.T
+    for rows in row_blocks(len(X), len(X), at_least=512):
+        K = dense(gram_of(local.kernel, X[rows], X))
+        # Between two sets of points a kernel leaves out its white noise, so that is added here.
+        diagonal = noise[rows] + variances_of(local.kernel, X[rows]) - K[:, rows].diagonal()
+        cov = cov + B[:, rows] @ (K @ B.T + diagonal[:, None] * B[:, rows].T)
+    return (cov + cov.T) / 2
 
 # %% ../../nbs/api/posterior/06_local.ipynb #69f6ca33
 class LocalBelief(_Local):
@@ -118,27 +136,23 @@ class LocalBelief(_Local):
 
     def __call__(self, Xnew: Tensor, full_cov: bool = False) -> tuple[Tensor, Tensor]:
         "The means at `Xnew`, and the variances or with `full_cov` the covariances."
-        locs, covs, points = [], [], Xnew.to(self.X)
+        points = Xnew.to(self.X)
+        locs, covs = [], []
         with getattr(self.kernel, "_pyro_context", nullcontext()):
-            for seen, noise, r in self._outputs():
-
-                def neighbors(rows: slice, seen: Tensor = seen) -> Tensor:
-                    return self._neighbors(seen, points[rows], self.count)
-
-                loc, var = self._moments(noise, r, points, neighbors)
+            for output in self._outputs():
+                loc, var = _moments(self, output, points)
                 locs.append(loc)
-                covs.append(
-                    self._covariance(seen, noise, points).diagonal_scatter(var)
-                    if full_cov and len(var)
-                    else var.diag()
-                    if full_cov
-                    else var
-                )
-        loc, cov = (
-            torch.stack(parts).reshape(*self.shape, *parts[0].shape).to(Xnew)
-            for parts in (locs, covs)
-        )
-        return loc, cov
+                if not full_cov:
+                    covs.append(var)
+                elif len(points) == 0:
+                    covs.append(var.diag())
+                else:
+                    covs.append(_covariance(self, output, points).diagonal_scatter(var))
+        return self._stacked(locs).to(Xnew), self._stacked(covs).to(Xnew)
+
+    def _stacked(self, results: list[Tensor]) -> Tensor:
+        "One result for each output, as a tensor with the outputs' shape in front."
+        return torch.stack(results).reshape(*self.shape, *results[0].shape)
 
     def inputs(self) -> Tensor:
         return self.X
@@ -148,42 +162,35 @@ class LocalBelief(_Local):
         return replace(self, term=kernel)
 
     def functions(self, count: int) -> Callable[[Tensor], Tensor]:
-        "`count` sampled functions: the mean, plus a draw of the errors."
+        "`count` sampled functions."
 
-        def errors(X: Tensor, Z: Tensor | None = None) -> Tensor:
-            cov = self(X if Z is None else torch.cat([X, Z]), full_cov=True)[1]
+        def error_kernel(X: Tensor, Z: Tensor | None = None) -> Tensor:
+            _, cov = self(X if Z is None else torch.cat([X, Z]), full_cov=True)
             return cov if Z is None else cov[..., : len(X), len(X) :]
 
-        errors.latent_shape = self.shape  # type: ignore[attr-defined]
+        error_kernel.latent_shape = self.shape  # type: ignore[attr-defined]
         empty = self.X.new_empty(*self.shape, 0, 1)
-        sampled = exact_functions(
-            Conditional(self.X[:0], errors, empty[..., :0], empty, self.shape), count
-        )
-        return lambda X: self(X)[0] + sampled(X)
+        no_data = Conditional(self.X[:0], error_kernel, empty[..., :0], empty, self.shape)
+        errors = exact_functions(no_data, count)
+        return lambda X: self(X)[0] + errors(X)
 
     def appended(self, X: Tensor, noise: Tensor, residual: Tensor) -> "LocalBelief":
         "The belief after more data."
-        noise, residual = (
-            torch.cat([old, new.expand_as(residual).to(old)], -1)
-            for old, new in ((self.noise, noise), (self.residual, residual))
+        return replace(
+            self,
+            X=torch.cat([self.X, X.to(self.X)]),
+            noise=torch.cat([self.noise, noise.expand_as(residual).to(self.noise)], -1),
+            residual=torch.cat([self.residual, residual.to(self.residual)], -1),
         )
-        return replace(self, X=torch.cat([self.X, X.to(self.X)]), noise=noise, residual=residual)
 
     def left_out(self) -> tuple[Tensor, Tensor, Tensor]:
         "The mean and variance of the function at each point without its own value, and the noise."
-        found, everyone = [], torch.arange(len(self.X), device=self.X.device)
-        for seen, noise, r in self._outputs():
-
-            def others(rows: slice, seen: Tensor = seen) -> Tensor:
-                sets = self._neighbors(seen, self.X[rows], self.count + 1)
-                return sets.gather(1, (sets == everyone[rows, None]).argsort(dim=1, stable=True))[
-                    :, :-1
-                ]
-
-            found.append(torch.stack(self._moments(noise, r, self.X, others)))
-        loc, var = torch.stack(found, 1).reshape(2, *self.residual.shape)
-        if (missing := self.residual.isnan()).any():  # which have nothing to leave out
-            loc, var = (
-                torch.where(missing, *pair) for pair in zip(self(self.X), (loc, var), strict=True)
-            )
+        moments = [_moments(self, output, self.X, leave_out=True) for output in self._outputs()]
+        loc = self._stacked([each for each, _ in moments])
+        var = self._stacked([each for _, each in moments])
+        missing = self.residual.isnan()
+        if missing.any():  # those have nothing to leave out, and get the ordinary prediction
+            usual_loc, usual_var = self(self.X)
+            loc = torch.where(missing, usual_loc, loc)
+            var = torch.where(missing, usual_var, var)
         return loc, var, self.noise

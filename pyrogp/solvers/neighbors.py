@@ -9,7 +9,7 @@ __all__ = ['nearest', 'earlier_neighbors', 'is_formula', 'local_matrices', 'log_
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,27 +23,37 @@ from ..streaming import recomputed
 # %% ../../nbs/api/solvers/07_neighbors.ipynb #a7b989df
 def nearest(known: np.ndarray, new: np.ndarray, count: int) -> np.ndarray:
     "For each new point, the indices of the `count` nearest known ones, the nearest first."
-    from scipy.spatial import KDTree
+    from scipy.spatial import KDTree  # which is slow to import
 
-    return (
-        KDTree(known).query(new, count, workers=torch.get_num_threads())[1].reshape(len(new), count)
-    )
+    _, indices = KDTree(known).query(new, count, workers=torch.get_num_threads())
+    return indices.reshape(len(new), count)
 
+# %% ../../nbs/api/solvers/07_neighbors.ipynb #401423e3
+def _nearest_earlier(prefix: np.ndarray, rows: np.ndarray, count: int) -> np.ndarray:
+    "The nearest earlier rows for some rows of `prefix`. Any that gets too few asks again."
+    neighbors = np.empty((len(rows), count), np.int64)
+    waiting = np.arange(len(rows))
+    asked = count * 3 // 2 + 2
+    while len(waiting):
+        found = nearest(prefix, prefix[rows[waiting]], min(asked, len(prefix)))
+        is_earlier = found < rows[waiting, None]
+        earlier_first = np.argsort(~is_earlier, axis=1, kind="stable")
+        neighbors[waiting] = np.take_along_axis(found, earlier_first[:, :count], 1)
+        waiting = waiting[is_earlier.sum(1) < count]
+        asked *= 2
+    return neighbors
 
+# %% ../../nbs/api/solvers/07_neighbors.ipynb #2fa5b812
 def earlier_neighbors(points: np.ndarray, rows: np.ndarray, count: int) -> np.ndarray:
     "For each of the `rows`, which rise from `count`: its nearest earlier rows, and itself."
-    sets, start = np.empty((len(rows), count + 1), np.int64), 0
+    sets = np.empty((len(rows), count + 1), np.int64)
     sets[:, -1] = rows
+    start = 0
     while start < len(rows):
-        size, asked = min(len(points), rows[start] * 5 // 4 + 1), count * 3 // 2 + 2
-        waiting = np.arange(start, start := min(start + 2**16, int(np.searchsorted(rows, size))))
-        while len(waiting):
-            found = nearest(points[:size], points[rows[waiting]], min(asked, size))
-            later = found >= rows[waiting, None]
-            sets[waiting, :-1] = np.take_along_axis(
-                found, later.argsort(1, kind="stable")[:, :count], 1
-            )
-            waiting, asked = waiting[(~later).sum(1) < count], 2 * asked
+        prefix = points[: rows[start] * 5 // 4 + 1]
+        stop = min(start + 2**16, int(np.searchsorted(rows, len(prefix))))
+        sets[start:stop, :-1] = _nearest_earlier(prefix, rows[start:stop], count)
+        start = stop
     return sets
 
 # %% ../../nbs/api/solvers/07_neighbors.ipynb #96e49dc3
@@ -52,55 +62,86 @@ def is_formula(kernel: Callable[..., Tensor], X: Tensor) -> bool:
     with torch.no_grad():
         return "m" not in gram_of(kernel, X[:1]).roles
 
-
+# %% ../../nbs/api/solvers/07_neighbors.ipynb #73aa1449
 def _gathered(gram: Gram, sets: Tensor) -> Gram:
-    rows: dict[int, Tensor] = {}
-    for tensor, role in zip(gram.tensors, gram.roles, strict=True):
-        if role != "p" and id(tensor) not in rows:
-            rows[id(tensor)] = tensor.index_select(0, sets.flatten()).view(
-                *sets.shape, tensor.shape[-1]
-            )
-    tensors = (
-        t if role == "p" else rows[id(t)] for t, role in zip(gram.tensors, gram.roles, strict=True)
-    )
-    return Gram(gram.formula, tuple(tensors), gram.roles, (*sets.shape, sets.shape[1]))
+    "The batch of small matrices on the rows and columns in each of the `sets`."
+    gathered: dict[int, Tensor] = {}  # a tensor that serves as rows and as columns stays one tensor
 
+    def gather(tensor: Tensor) -> Tensor:
+        if id(tensor) not in gathered:
+            rows = tensor.index_select(0, sets.flatten())
+            gathered[id(tensor)] = rows.view(*sets.shape, tensor.shape[-1])
+        return gathered[id(tensor)]
 
+    pairs = zip(gram.tensors, gram.roles, strict=True)
+    tensors = tuple(tensor if role == "p" else gather(tensor) for tensor, role in pairs)
+    return Gram(gram.formula, tensors, gram.roles, (*sets.shape, sets.shape[1]))
+
+# %% ../../nbs/api/solvers/07_neighbors.ipynb #76faade9
+def _matrices(gram: Gram, sets: Tensor) -> Tensor:
+    "The values of those matrices, through autograd."
+    local = _gathered(gram, sets)
+    K, _ = local.formula(*local.tensors)
+    return K.expand(local.shape)
+
+# %% ../../nbs/api/solvers/07_neighbors.ipynb #05360323
 def local_matrices(kernel: Callable[..., Tensor], points: Tensor) -> Tensor:
     "The kernel matrix of each set in `points`, of shape (sets, n, ...)."
     count, size = points.shape[:2]
-    if is_formula(kernel, flat := points.flatten(0, 1)):
-        gram = _gathered(
-            gram_of(kernel, flat), torch.arange(len(flat), device=flat.device).view(count, size)
-        )
-        return gram.formula(*gram.tensors)[0].expand(gram.shape)
-    groups = (
-        dense(gram_of(kernel, group.flatten(0, 1))) for group in points.split(max(1, 200 // size))
-    )
-    return torch.cat(
-        [K.view(len(K) // size, size, -1, size).diagonal(0, 0, 2).movedim(-1, 0) for K in groups]
-    )
+    flat = points.flatten(0, 1)
+    if is_formula(kernel, flat):
+        sets = torch.arange(len(flat), device=flat.device).view(count, size)
+        return _matrices(gram_of(kernel, flat), sets)
+    blocks = []
+    for group in points.split(max(1, 200 // size)):  # few calls, against few wasted entries
+        K = dense(gram_of(kernel, group.flatten(0, 1)))
+        between_sets = K.view(len(group), size, len(group), size)
+        blocks.append(between_sets.diagonal(0, 0, 2).movedim(-1, 0))
+    return torch.cat(blocks)
+
+# %% ../../nbs/api/solvers/07_neighbors.ipynb #4eeffa4a
+class _Factored(NamedTuple):
+    total: Tensor  # the sum of the log factors
+    L: Tensor  # (sets, n, n)
+    z: Tensor  # (sets, n, 1)
+    jitter: float  # that it took
 
 # %% ../../nbs/api/solvers/07_neighbors.ipynb #e8f843f6
-def _factors(
-    K: Tensor, noise: Tensor, r: Tensor, jitter: float
-) -> tuple[Tensor, Tensor, Tensor, float]:
-    "The sum of the log factors; L and z; and the jitter that it took."
-    L, level = factorize(
-        lambda: add_to_diagonal(K.clone(), noise), jitter, r.dtype, bare_first=True
-    )
+def _factors(K: Tensor, noise: Tensor, r: Tensor, jitter: float) -> _Factored:
+    def noisy() -> Tensor:
+        return add_to_diagonal(K.clone(), noise)
+
+    L, level = factorize(noisy, jitter, r.dtype, bare_first=True)
     z = solve_lower(L, r.unsqueeze(-1))
     terms = L[:, -1, -1].log() + (z[:, -1, 0].square() + math.log(2 * math.pi)) / 2
-    return -terms.sum(dtype=torch.float64), L, z, level
+    return _Factored(-terms.sum(dtype=torch.float64), L, z, level)
 
+# %% ../../nbs/api/solvers/07_neighbors.ipynb #b1eb20df
+def _factor_gradients(L: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
+    "G, and the gradient to r."
+    error = z[:, -1:, 0]
+    right_sides = torch.cat([torch.zeros_like(z), z], -1)
+    right_sides[:, -1, 0] = 1
+    right_sides[:, -1, 1] = 0
+    u, beta = solve_upper(L, right_sides).unbind(-1)
+    v = (error * error - 1) / 2 * u + error * beta
+    return u.unsqueeze(-1) * v.unsqueeze(-2), -error * u
 
+# %% ../../nbs/api/solvers/07_neighbors.ipynb #6136bc12
+def _accumulate(sums: Gradients, parts: Gradients, roles: str, sets: Tensor) -> None:
+    for whole, part, role in zip(sums, parts, roles, strict=True):
+        if whole is None or part is None:
+            continue
+        if role == "p":
+            whole += part.sum_to_size(whole.shape)
+        else:
+            whole.index_add_(0, sets.flatten(), part.flatten(0, 1))
+
+# %% ../../nbs/api/solvers/07_neighbors.ipynb #5d79036c
 def _plain(
     gram: Gram, sets: Tensor, jitter: float, noise: Tensor, r: Tensor, *tensors: Tensor
 ) -> Tensor:
-    local = _gathered(gram.on(tensors), sets)
-    return _factors(
-        local.formula(*local.tensors)[0].expand(local.shape), noise[sets], r[sets], jitter
-    )[0]
+    return _factors(_matrices(gram.on(tensors), sets), noise[sets], r[sets], jitter).total
 
 # %% ../../nbs/api/solvers/07_neighbors.ipynb #6f74a31d
 class _Factors(torch.autograd.Function):
@@ -108,43 +149,37 @@ class _Factors(torch.autograd.Function):
     def forward(
         ctx: Any, gram: Gram, sets: Tensor, jitter: float, wanted: list[bool], *inputs: Tensor
     ) -> Tensor:
-        (noise, r, *_), total = inputs, inputs[1].new_zeros((), dtype=torch.float64)
+        noise, r, *_ = inputs  # and then the tensors of `gram`
+        kernel_wanted = wanted[2:]
+        total = r.new_zeros((), dtype=torch.float64)
         sums: Gradients = [
             tensor.new_zeros(tensor.shape) if want else None
             for tensor, want in zip(inputs, wanted, strict=True)
         ]
         for rows in row_blocks(len(sets), sets.shape[1] ** 2, at_least=1, device=r.device):
-            local, flat = _gathered(gram, block := sets[rows]), block.flatten()
+            block = sets[rows]
+            local = _gathered(gram, block)
             K, pullback = local.formula(*local.tensors)
             value, L, z, level = _factors(K.expand(local.shape), noise[block], r[block], jitter)
             total += value
             if not any(wanted):
                 continue
-            error, right = z[:, -1:, 0].clone(), torch.cat([torch.zeros_like(z), z], -1)
-            right[:, -1, 0], right[:, -1, 1] = 1, 0
-            u, beta = solve_upper(L, right).unbind(-1)
-            G = u.unsqueeze(-1) * ((error * error - 1) / 2 * u + error * beta).unsqueeze(-2)
-            parts: Gradients = [G.diagonal(0, -2, -1).mul_(1 + level).clone(), -error * u]
-            parts += (
-                pullback(G.sum_to_size(K.shape), wanted[2:])
-                if any(wanted[2:])
-                else [None] * len(gram.roles)
-            )
-            for whole, part, role in zip(sums, parts, "rr" + gram.roles, strict=True):
-                if whole is not None and part is not None and role == "p":
-                    whole += part.sum_to_size(whole.shape)
-                elif whole is not None and part is not None:
-                    whole.index_add_(0, flat, part.flatten(0, 1))
-        ctx.sums, ctx.plain = sums, partial(_plain, gram.on([]), sets, jitter)
+            G, to_r = _factor_gradients(L, z)
+            to_noise = G.diagonal(0, -2, -1).mul_(1 + level).clone()  # jitter scales C's diagonal
+            _accumulate(sums[:2], [to_noise, to_r], "rr", block)
+            if any(kernel_wanted):
+                to_kernel = pullback(G.sum_to_size(K.shape), kernel_wanted)
+                _accumulate(sums[2:], to_kernel, gram.roles, block)
+        ctx.sums = sums
+        ctx.plain = partial(_plain, gram.on([]), sets, jitter)
         ctx.save_for_backward(*inputs)
         return total
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> Any:
         if torch.is_grad_enabled():
-            found = differentiate_plainly(
-                ctx.plain, ctx.saved_tensors, ctx.needs_input_grad[4:], upstream
-            )
+            wanted = ctx.needs_input_grad[4:]
+            found = differentiate_plainly(ctx.plain, ctx.saved_tensors, wanted, upstream)
         else:
             found = [None if whole is None else upstream.to(whole) * whole for whole in ctx.sums]
         return None, None, None, None, *found
@@ -162,7 +197,7 @@ def log_factors(
     if not is_formula(kernel, X):
 
         def block(sets: Tensor) -> Tensor:
-            return _factors(local_matrices(kernel, X[sets]), noise[sets], r[sets], jitter)[0]
+            return _factors(local_matrices(kernel, X[sets]), noise[sets], r[sets], jitter).total
 
         blocks = row_blocks(len(sets), sets.shape[1] * 20, device=r.device)
         return torch.stack([recomputed(kernel, block, sets[rows]) for rows in blocks]).sum()
@@ -170,6 +205,5 @@ def log_factors(
     inputs = noise, r, *gram.tensors
     if is_transformed():
         return _plain(gram, sets, jitter, *inputs)
-    return _Factors.apply(
-        gram, sets, jitter, [torch.is_grad_enabled() and t.requires_grad for t in inputs], *inputs
-    )
+    wanted = [torch.is_grad_enabled() and tensor.requires_grad for tensor in inputs]
+    return _Factors.apply(gram, sets, jitter, wanted, *inputs)
