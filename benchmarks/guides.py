@@ -24,11 +24,12 @@ from pyrogp.stepping import Stepper
 from tests.oracles import coin_data, coin_walk
 
 GUIDES = ("by hand", "easy", "amortized")
+STEPS, SERIES, BATCH_SIZE, RANK = 7, 100, 20, 3
 
 
 def path_distribution(loc: Tensor) -> Any:
     steps = loc.shape[-1]
-    factor = pyro.param("factor", lambda: 0.01 * torch.randn(steps, 3))
+    factor = pyro.param("factor", lambda: 0.01 * torch.randn(steps, RANK))
     diagonal = pyro.param("diagonal", torch.full((steps,), 0.01), constraint=constraints.positive)
     return dist.LowRankMultivariateNormal(loc, factor, diagonal)
 
@@ -61,20 +62,21 @@ def amortized(self: Any, batch: Tensor, rows: Tensor, full_size: int) -> None:
 
 
 def minibatches(data: Tensor) -> list[tuple[Tensor, Tensor, int]]:
-    return [
-        (data[:, rows], rows, data.shape[1]) for rows in torch.randperm(data.shape[1]).split(20)
-    ]
+    count = data.shape[1]
+    return [(data[:, rows], rows, count) for rows in torch.randperm(count).split(BATCH_SIZE)]
 
 
 def tutorial_step(library: str, name: str, data: Tensor | None = None) -> Job:
     """One step on the next minibatch. For pyrogp it is the body of `train`'s loop."""
     pyro.clear_param_store()
-    batches = minibatches(coin_data(7, 100)[0] if data is None else data)
+    batches = minibatches(coin_data(STEPS, SERIES)[0] if data is None else data)
     if library == "NumPyro":
         return numpyro_step(name, batches)
-    decorate = (pyro.contrib if library == "Pyro" else gp).easyguide.easy_guide(coin_walk)
+    easyguide = pyro.contrib.easyguide if library == "Pyro" else gp.easyguide
+    decorate = easyguide.easy_guide(coin_walk)
     guide = {"by hand": by_hand, "easy": decorate(easy), "amortized": decorate(amortized)}[name]
-    optimizer, endless = pyro.optim.Adam({"lr": 0.02}), cycle(batches)
+    optimizer = pyro.optim.Adam({"lr": 0.02})
+    endless = cycle(batches)
     if library == "Pyro":
         svi = SVI(coin_walk, guide, optimizer, Trace_ELBO())
         return lambda: svi.step(*next(endless))
@@ -84,6 +86,7 @@ def tutorial_step(library: str, name: str, data: Tensor | None = None) -> Job:
 
 
 def numpyro_step(name: str, batches: list[tuple[Tensor, Tensor, int]]) -> Job:
+    """The same model and guides in NumPyro, with the whole update compiled."""
     import jax
     import jax.numpy as jnp
     import numpyro
@@ -92,8 +95,12 @@ def numpyro_step(name: str, batches: list[tuple[Tensor, Tensor, int]]) -> Job:
     jax.config.update("jax_enable_x64", torch.get_default_dtype() == torch.float64)
 
     def model(batch: Any, rows: Any) -> None:
-        drift, state = numpyro.sample("drift", nd.LogNormal(-1.0, 0.5)), 0.0
-        with numpyro.plate("series", 20), numpyro.handlers.scale(scale=5):
+        drift = numpyro.sample("drift", nd.LogNormal(-1.0, 0.5))
+        state = 0.0
+        with (
+            numpyro.plate("series", BATCH_SIZE),
+            numpyro.handlers.scale(scale=SERIES // BATCH_SIZE),
+        ):
             for t, seen in enumerate(batch):
                 state = numpyro.sample(f"state_{t}", nd.Normal(state, drift))
                 numpyro.sample(f"obs_{t}", nd.Bernoulli(logits=state), obs=seen)
@@ -102,23 +109,30 @@ def numpyro_step(name: str, batches: list[tuple[Tensor, Tensor, int]]) -> Job:
         param, positive = numpyro.param, nd.constraints.positive
         numpyro.sample("drift", nd.Delta(param("estimate", 0.3, constraint=positive)))
         if name == "amortized":
-            loc = (batch.T - 0.5) @ param("weight", jnp.zeros((7, 7))) + param("bias", jnp.zeros(7))
+            weight = param("weight", jnp.zeros((STEPS, STEPS)))
+            loc = (batch.T - 0.5) @ weight + param("bias", jnp.zeros(STEPS))
         else:
-            loc = param("loc", jnp.zeros((100, 7)))[rows]
-        diagonal = param("diagonal", jnp.full(7, 0.01), constraint=positive)
-        q = nd.LowRankMultivariateNormal(loc, param("factor", jnp.full((7, 3), 0.01)), diagonal)
-        with numpyro.plate("series", 20), numpyro.handlers.scale(scale=5):
+            loc = param("loc", jnp.zeros((SERIES, STEPS)))[rows]
+        diagonal = param("diagonal", jnp.full(STEPS, 0.01), constraint=positive)
+        factor = param("factor", jnp.full((STEPS, RANK), 0.01))
+        q = nd.LowRankMultivariateNormal(loc, factor, diagonal)
+        with (
+            numpyro.plate("series", BATCH_SIZE),
+            numpyro.handlers.scale(scale=SERIES // BATCH_SIZE),
+        ):
             path = numpyro.sample("path", q, infer={"is_auxiliary": True})
-            for t in range(7):
+            for t in range(STEPS):
                 numpyro.sample(f"state_{t}", nd.Delta(path[..., t]))
 
     svi = numpyro.infer.SVI(model, guide, numpyro.optim.Adam(0.02), numpyro.infer.Trace_ELBO())
     endless = cycle([(jnp.array(batch), jnp.array(rows)) for batch, rows, _ in batches])
-    state, update = None, jax.jit(svi.update)
+    update = jax.jit(svi.update)
+    state = None
 
     def step() -> float:
         nonlocal state
-        state = state or svi.init(jax.random.key(0), *next(endless))
+        if state is None:  # here, so that the time of a first step includes it
+            state = svi.init(jax.random.key(0), *next(endless))
         state, loss = update(state, *next(endless))
         return float(loss)
 
@@ -126,20 +140,17 @@ def numpyro_step(name: str, batches: list[tuple[Tensor, Tensor, int]]) -> Job:
 
 
 def warmed(library: str, name: str) -> Job:
-    (step := tutorial_step(library, name))()
+    step = tutorial_step(library, name)
+    step()
     return step
 
 
 def guide_step() -> Iterator[Row]:
+    libraries = "eager", "compiled", "Pyro", "NumPyro"
+    goals = ("eager", "Pyro", 1), ("compiled", "Pyro", 10), ("compiled", "NumPyro", 1)
     for name in GUIDES:
-        times = race(
-            {key: partial(warmed, key, name) for key in ("eager", "compiled", "Pyro", "NumPyro")}
-        )
-        for kind, peer, goal in (
-            ("eager", "Pyro", 1),
-            ("compiled", "Pyro", 10),
-            ("compiled", "NumPyro", 1),
-        ):
+        times = race({library: partial(warmed, library, name) for library in libraries})
+        for kind, peer, goal in goals:
             yield Row(f"{name}, {kind}", {"pyrogp": times[kind], peer: times[peer]}, goal)
 
 
@@ -152,9 +163,6 @@ def compile_time() -> Iterator[Row]:
     warm = partial(tutorial_step, "eager", "amortized")
     with tempfile.TemporaryDirectory() as cache:
         for case in ("the first time ever", "in a later process"):
-            libraries = {"pyrogp": "compiled", "NumPyro": "NumPyro"}
-            times = {
-                key: once(partial(first_step, kind, cache), warm)[0]
-                for key, kind in libraries.items()
-            }
-            yield Row(case, times, 0, "s")
+            ours, _ = once(partial(first_step, "compiled", cache), warm)
+            theirs, _ = once(partial(first_step, "NumPyro", cache), warm)
+            yield Row(case, {"pyrogp": ours, "NumPyro": theirs}, 0, "s")

@@ -39,8 +39,11 @@ def celerite_step(size: int, terms: int) -> Job:
     """Its matrices, value and reverse pass, into arrays that are allocated once."""
     from celerite2 import backprop
 
-    (t, y), kernel, J = (part.numpy() for part in simulate(size)), celerite_kernel(terms), 2 * terms
-    noise, Y = np.ones(size), y[:, None].copy()
+    t, y = (part.numpy() for part in simulate(size))
+    kernel = celerite_kernel(terms)
+    J = 2 * terms  # the size of the state; this and the other letters are celerite2's
+    noise = np.ones(size)
+    Y = y[:, None].copy()
     c, a, U, V = kernel.get_celerite_matrices(t, noise)
     d, W, S, Z, F = (np.zeros((size, *shape)) for shape in ((), (J,), (J, J), (1,), (J, 1)))
     to_t, to_c, to_a, to_U, to_V, to_W, to_Y = map(np.zeros_like, (t, c, a, U, V, W, Y))
@@ -51,9 +54,8 @@ def celerite_step(size: int, terms: int) -> Job:
         backprop.solve_lower_fwd(t, c, U, W, Y, Z, F)
         alpha = Z[:, 0] / d
         backprop.solve_lower_rev(t, c, U, W, Y, Z, F, -alpha[:, None], to_t, to_c, to_U, to_W, to_Y)
-        backprop.factor_rev(
-            t, c, a, U, V, d, W, S, (alpha**2 - 1 / d) / 2, to_W, to_t, to_c, to_a, to_U, to_V
-        )
+        to_d = (alpha**2 - 1 / d) / 2
+        backprop.factor_rev(t, c, a, U, V, d, W, S, to_d, to_W, to_t, to_c, to_a, to_U, to_V)
         return -(np.sum(alpha * Z[:, 0]) + np.log(d).sum()) / 2
 
     return step
@@ -65,17 +67,17 @@ def stepping(library: str, size: int, terms: int, steps: int) -> Job:
     if library == "celerite2":
         step = celerite_step(size, terms)
         return lambda: [step() for _ in range(steps)]
-    model, y = IndependentMaternGP(dt=0.1), simulate(size)[1][:, None]
-    return lambda: [model.log_prob(y).sum().backward() for _ in range(steps)]
+    model = IndependentMaternGP(dt=0.1)
+    _, y = simulate(size)
+    return lambda: [model.log_prob(y[:, None]).sum().backward() for _ in range(steps)]
 
 
 def series_step() -> Iterator[Row]:
     for size, terms in ((10**4, 1), (10**5, 1), (10**6, 1), (10**5, 2), (10**5, 4), (10**5, 16)):
         steps = max(1, 10**6 // size // terms**2)
-        times = race(
-            {key: partial(stepping, key, size, terms, steps) for key in ("pyrogp", "celerite2")},
-            steps,
-        )
+        libraries = "pyrogp", "celerite2"
+        makers = {name: partial(stepping, name, size, terms, steps) for name in libraries}
+        times = race(makers, steps)
         yield Row(f"N={size:,}, state of {2 * terms}", times, 2)
         if terms == 1:
             pyro = race({"Pyro": partial(stepping, "Pyro", size, 1, 1)})
@@ -97,21 +99,18 @@ def predicting(library: str, size: int) -> Job:
 
 def series_prediction() -> Iterator[Row]:
     for size in (10**4, 10**5, 10**6):
-        slow = once(partial(predicting, "celerite2", size), partial(predicting, "celerite2", 100))[
-            0
-        ]
-        yield Row(
-            f"N={size:,}",
-            {**race({"pyrogp": partial(predicting, "pyrogp", size)}), "celerite2": 1e3 * slow},
-            100,
-        )
+        theirs = partial(predicting, "celerite2")
+        seconds, _ = once(partial(theirs, size), partial(theirs, 100))
+        times = race({"pyrogp": partial(predicting, "pyrogp", size)})
+        yield Row(f"N={size:,}", times | {"celerite2": 1e3 * seconds}, 100)
 
 
 def whole_fit(size: int, counts: bool) -> Job:
     t, y = simulate(size)
-    y, likelihood = (
-        (torch.poisson(t.sin().exp()), gp.likelihoods.Poisson()) if counts else (y, None)
-    )
+    likelihood = None
+    if counts:
+        y = torch.poisson(t.sin().exp())
+        likelihood = gp.likelihoods.Poisson()
 
     def job() -> Tensor:
         model = StateSpaceGP(t, y, Matern32(1), likelihood)
@@ -130,29 +129,29 @@ print(time.perf_counter() - start)
 """
 
 
+def alone(case: str, value: float) -> Row:
+    """A figure that has no peer."""
+    return Row(case, {"pyrogp": value}, 0, "")
+
+
 def series_scale() -> Iterator[Row]:
-    large, warm = partial(whole_fit, 10**7, False), partial(whole_fit, 1000, False)
-    yield Row(
-        "fit and predict ten million points: MB added", {"pyrogp": added_memory(large, warm)}, 0, ""
-    )
-    yield Row("the same: seconds", {"pyrogp": once(large, warm)[0]}, 0, "")
-    yield Row(
-        "a million Poisson counts: seconds",
-        {"pyrogp": once(partial(whole_fit, 10**6, True), warm)[0]},
-        0,
-        "",
-    )
+    warm = partial(whole_fit, 1000, counts=False)
+    large = partial(whole_fit, 10**7, counts=False)
+    counts = partial(whole_fit, 10**6, counts=True)
+    yield alone("fit and predict ten million points: MB added", added_memory(large, warm))
+    yield alone("the same: seconds", once(large, warm)[0])
+    yield alone("a million Poisson counts: seconds", once(counts, warm)[0])
     first = float(subprocess.check_output([sys.executable, "-c", FIRST_CALL]))
-    yield Row("the first step of a new process: seconds", {"pyrogp": first}, 0, "")
+    yield alone("the first step of a new process: seconds", first)
 
 
 def electricity(path: Path, rows: int | None) -> Job:
+    """Half-hourly demand, with a daily and a weekly season."""
     demand = torch.tensor(pd.read_csv(path, nrows=rows)["demand"].to_numpy())
-    day, week = (
-        Periodic(1, 1.0, *shape).fix() * Exponential(1) for shape in ((0.5, 1.0), (0.3, 7.0))
-    )
-    kernel = Constant(1) + Matern32(1) + Exponential(1) + day + week
-    model = StateSpaceGP(torch.arange(len(demand)).double() / 48, demand, kernel)
+    days = torch.arange(len(demand)).double() / 48
+    day = Periodic(1, variance=1.0, lengthscale=0.5, period=1.0).fix() * Exponential(1)
+    week = Periodic(1, variance=1.0, lengthscale=0.3, period=7.0).fix() * Exponential(1)
+    model = StateSpaceGP(days, demand, Constant(1) + Matern32(1) + Exponential(1) + day + week)
     return lambda: gp.fit(model).converged
 
 
@@ -162,27 +161,18 @@ def coal(folder: Path) -> np.ndarray:
     scores = []
     for _, fold in pd.read_csv(folder / "splits/coal.csv.gz").groupby("split"):
         held = torch.tensor(fold["row"].to_numpy())
-        model = StateSpaceGP(
-            year,
-            count.index_fill(0, held, torch.nan),
-            gp.kernels.Matern52(1),
-            gp.likelihoods.Poisson(),
-        )
+        seen = count.index_fill(0, held, torch.nan)
+        model = StateSpaceGP(year, seen, gp.kernels.Matern52(1), gp.likelihoods.Poisson())
         assert gp.fit(model).converged
         scores.append(model.predict(year[held]).log_prob(count[held]).mean().item())
     return np.array(scores)
 
 
 def series_fit(folder: Path) -> Iterator[Row]:
-    seconds, converged = once(
-        *(partial(electricity, folder / "vic_elec.csv.gz", rows) for rows in (None, 50))
-    )
+    make = partial(electricity, folder / "vic_elec.csv.gz")
+    seconds, converged = once(partial(make, None), partial(make, 50))
     assert converged
-    yield Row("vic_elec: seconds to fit", {"pyrogp": seconds}, 0, "")
+    yield alone("vic_elec: seconds to fit", seconds)
     scores = coal(folder)
-    yield Row(
-        f"coal: held-out log density (sd {scores.std(ddof=1):.2f} over folds)",
-        {"pyrogp": scores.mean()},
-        0,
-        "",
-    )
+    case = f"coal: held-out log density (sd {scores.std(ddof=1):.2f} over folds)"
+    yield alone(case, scores.mean())

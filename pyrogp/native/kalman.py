@@ -238,18 +238,18 @@ def _draw(
         for p in range(count):
             loadings[D, p] += c[i] * loadings[i, p]
         u[i] = (h[i] - b[i]) / spread if query >= 0 and floor > 0 else 0.0
-    if query < 0:
-        for i in range(D):
+    for i in range(D):
+        if query >= 0:
+            for p in range(count):
+                loadings[i, p] += u[i] * draws[query, p]
+            for j in range(D):
+                B[i * D + j] += u[i] * u[j]
+        else:
             for p in range(count):
                 loadings[i, p] -= h[i] * inverse * loadings[D, p]
-        return
-    for i in range(D):
+    if query >= 0:
         for p in range(count):
-            loadings[i, p] += u[i] * draws[query, p]
-        for j in range(D):
-            B[i * D + j] += u[i] * u[j]
-    for p in range(count):
-        draws[query, p] = loadings[D, p] + spread * draws[query, p]
+            draws[query, p] = loadings[D, p] + spread * draws[query, p]
 
 # %% ../../nbs/api/native/03_kalman.ipynb #6d0a7726
 @_inlined

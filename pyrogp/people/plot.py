@@ -196,7 +196,10 @@ def _class_surface(ax: Axes, view: _View, ticks: list[Tensor], probs: Tensor, da
     colours = plt.colormaps["tab10"](np.arange(count) % 10)[:, :3]
     pale = 0.35 + 0.65 * shares @ colours  # so that the dots stand out
     _mesh(ax, view, ticks, pale.clip(0, 1))
-    dots = [_scatter(ax, view, (view.y == i) & data, color=colours[i]) for i in range(count)]
+    dots = []
+    for i, colour in enumerate(colours):
+        rows = view.y == i if data else slice(0)  # the legend needs even an empty set of dots
+        dots.append(_scatter(ax, view, rows, color=colour))
     classes = view.fitted.classes_ if isinstance(view.fitted, GPClassifier) else range(count)
     _keep_literal(ax.legend(dots, [str(label) for label in classes]))
 

@@ -117,7 +117,7 @@ def refuse_disguises(series: pd.Series, name: str, may_be_labels: bool = False) 
     number_patterns = [_NUMBER, _MEASURE] if len(texts) > 7 else [_NUMBER]
     for kind, patterns, cure in (
         ("dates", [_DATE], "convert it with pd.to_datetime, giving its format"),
-        ("numbers", number_patterns, "keep only the numbers, and convert it with pd.to_numeric"),
+        ("numbers", number_patterns, "write each as a plain number, and use pd.to_numeric"),
     ):
         found = [text for text in texts if any(each.fullmatch(text) for each in patterns)]
         if not found or 2 * len(found) < len(texts):
