@@ -65,11 +65,10 @@ class Objective:
         self.parameters: dict[Tensor, None] = {}  # an ordered set
         self.good: list[tuple[Tensor, Tensor]] | None = None
         self._own = module.parameters if isinstance(module, nn.Module) else tuple
-        self.module, self._finder, self._direct, self._traced = (
-            module,
-            _Finder(self.add),
-            None,
-            False,
+        self.module, self._finder = module, _Finder(self.add)
+        self._traced = False  # whether the loss has been through Pyro once
+        self._direct: Callable[..., Tensor] | None = (
+            None  # the same loss without Pyro, if it has one
         )
         self.planned = False  # whether `loss_fn` is a plan's
         self.penalty: Callable[[], Tensor] | None = None  # added to the loss by `evaluate`

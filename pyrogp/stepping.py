@@ -26,32 +26,25 @@ class _Adam:
         self.state: dict[Tensor, dict[str, Any]] = {}
 
     def __call__(self, parameters: list[Any]) -> None:
-        groups: dict[Any, list[Any]] = {}
+        groups: dict[Any, list[Any]] = {}  # of parameters that one call of the kernel can move
         for p in parameters:
-            if (state := self.state.get(p)) is None:
-                state = self.state[p] = {
-                    "step": 0,
-                    "exp_avg": p.new_zeros(p.shape),
-                    "exp_avg_sq": p.new_zeros(p.shape),
-                }
-            state["step"] += 1
-            tensors = (
-                p,
-                p.data.contiguous(),
-                p.grad.contiguous(),
-                state["exp_avg"],
-                state["exp_avg_sq"],
-            )
-            groups.setdefault((state["step"], p.device, p.dtype), []).append(tensors)
+            if p not in self.state:
+                mean, square = p.new_zeros(p.shape), p.new_zeros(p.shape)
+                self.state[p] = {"step": 0, "exp_avg": mean, "exp_avg_sq": square}
+            self.state[p]["step"] += 1
+            groups.setdefault((self.state[p]["step"], p.device, p.dtype), []).append(p)
         for (step, device, _), group in groups.items():
+            values = [p.data.contiguous() for p in group]
+            gradients = [p.grad.contiguous() for p in group]
+            means = [self.state[p]["exp_avg"] for p in group]
+            squares = [self.state[p]["exp_avg_sq"] for p in group]
             counts = [torch.scalar_tensor(step, dtype=torch.float32, device=device)] * len(group)
-            owners, values, gradients, means, squares = zip(*group, strict=True)
             torch._fused_adam_(values, gradients, means, squares, [], counts, **_ADAM)
-            for p, value in zip(owners, values, strict=True):
+            for p, value in zip(group, values, strict=True):
                 if not p.is_contiguous():  # the kernel ignores strides, so it was given a copy
                     p.data.copy_(value)
 
-# %% ../nbs/api/25_stepping.ipynb #74389f90
+# %% ../nbs/api/25_stepping.ipynb #35a95246
 _ADAM: Any = {
     "lr": 0.01,
     "beta1": 0.9,
@@ -111,18 +104,14 @@ def adam_of(optimizer: Any, p: Tensor) -> tuple[dict[str, Any], dict[str, Any]] 
         return optimizer.state[p], {**_ADAM, "betas": (_ADAM["beta1"], _ADAM["beta2"])}
     if type(optimizer) is PyroOptim and optimizer.grad_clip.get(p) is None:
         optimizer = optimizer.optim_objs.get(p)
-    if (
-        type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW, ClippedAdam)
-        or p not in optimizer.state
-    ):
+    if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW, ClippedAdam):
+        return None
+    if p not in optimizer.state or getattr(optimizer, "_optimizer_step_post_hooks", None):
         return None
     group = next(group for group in optimizer.param_groups if any(p is q for q in group["params"]))
-    unusual = any(group.get(key) for key in ("amsgrad", "maximize", "centered_variance"))
-    return (
-        None
-        if unusual or getattr(optimizer, "_optimizer_step_post_hooks", None)
-        else (optimizer.state[p], group)
-    )
+    if any(group.get(key) for key in ("amsgrad", "maximize", "centered_variance")):
+        return None
+    return optimizer.state[p], group
 
 # %% ../nbs/api/25_stepping.ipynb #90caf6bf
 def _step_together(optimizer: PyroOptim, parameters: list[Any]) -> list[Any]:
@@ -130,24 +119,16 @@ def _step_together(optimizer: PyroOptim, parameters: list[Any]) -> list[Any]:
     others = []
     for p in parameters:
         state, group = adam_of(optimizer, p) or ({}, {})
-        plain = (
-            type(optimizer.optim_objs.get(p)) is torch.optim.Adam
-            and group
-            and not group["weight_decay"]
-        )
-        if not (plain and p.is_cpu and p.is_contiguous() and p.grad.is_contiguous()):
+        is_plain = group and type(optimizer.optim_objs[p]) is torch.optim.Adam
+        is_compact = p.is_cpu and p.is_contiguous() and p.grad.is_contiguous()
+        if not (is_plain and is_compact) or group["weight_decay"]:
             others.append(p)
             continue
-        settings = _ADAM | {
-            "lr": group["lr"],
-            "beta1": group["betas"][0],
-            "beta2": group["betas"][1],
-            "eps": group["eps"],
-        }
-        step = state["step"].add_(1).float()
-        torch._fused_adam_(
-            [p.data], [p.grad], [state["exp_avg"]], [state["exp_avg_sq"]], [], [step], **settings
-        )
+        first, second = group["betas"]
+        settings = _ADAM | {"lr": group["lr"], "beta1": first, "beta2": second, "eps": group["eps"]}
+        means, squares = [state["exp_avg"]], [state["exp_avg_sq"]]
+        steps = [state["step"].add_(1).float()]
+        torch._fused_adam_([p.data], [p.grad], means, squares, [], steps, **settings)
     return others
 
 # %% ../nbs/api/25_stepping.ipynb #ba0b030b
@@ -161,22 +142,17 @@ def adam_update(
     rate: Tensor,
 ) -> list[Tensor]:
     "The next values of the last five arguments, given the gradient `g`."
-    (first, second), decay, clipped = (
-        settings["betas"],
-        settings["weight_decay"],
-        "clip_norm" in settings,
-    )
+    first, second = settings["betas"]
+    decay, clipped = settings["weight_decay"], "clip_norm" in settings
     if clipped:
         g, rate = g.clamp(-settings["clip_norm"], settings["clip_norm"]), rate * settings["lrd"]
     if decay and settings.get("decoupled_weight_decay"):
         p = p * (1 - rate * decay)
     elif decay:
         g = g + decay * p
-    step, mean, square = (
-        step + 1,
-        first * mean + (1 - first) * g,
-        second * square + (1 - second) * g * g,
-    )
+    step = step + 1
+    mean = first * mean + (1 - first) * g
+    square = second * square + (1 - second) * g * g
     root = (1 - second**step).sqrt()
     size, floor = rate * root / (1 - first**step), settings["eps"] * (1 if clipped else root)
     return [p - size * mean / (square.sqrt() + floor), mean, square, step, rate]

@@ -43,30 +43,30 @@ def _endless(batches: Iterable[Any]) -> Iterator[Any]:
             )
         batches = remembered or batches
 
+# %% ../nbs/api/22_training.ipynb #5e14685d
+def _rows_in(batches: Any) -> int | None:
+    "How many rows a loader or a list of (X, y) has in all, if that can be known."
+    if isinstance(getattr(batches, "dataset", None), Sized):
+        by_sampler = batches.batch_size is not None and isinstance(batches.sampler, Sized)
+        return len(batches.sampler if by_sampler else batches.dataset)
+    if not isinstance(batches, list | tuple):
+        return None
+    if all(isinstance(batch, list | tuple) and len(batch) == 2 for batch in batches):
+        return sum(np.shape(y)[-1] for _, y in batches)
+    return None
+
 # %% ../nbs/api/22_training.ipynb #c31ecdd7
 @contextmanager
 def _expecting(module: Any, batches: Any) -> Iterator[None]:
-    "Tell a model that takes batches of (X, y) how many rows they stand for, if that is known."
-    expect, count = getattr(module, "expect", None), None
-    if expect and isinstance(getattr(batches, "dataset", None), Sized):
-        count = len(
-            batches.dataset
-            if batches.batch_size is None or not isinstance(batches.sampler, Sized)
-            else batches.sampler
-        )
-    elif (
-        expect
-        and isinstance(batches, list | tuple)
-        and all(isinstance(b, list | tuple) and len(b) == 2 for b in batches)
-    ):
-        count = sum(np.shape(y)[-1] for _, y in batches)
-    if expect:
-        expect(count)
+    "Tell a model that takes batches of (X, y) how many rows they stand for."
+    if not hasattr(module, "expect"):
+        yield
+        return
+    module.expect(_rows_in(batches))
     try:
         yield
     finally:
-        if expect:
-            expect(None)
+        module.expect(None)
 
 # %% ../nbs/api/22_training.ipynb #796e7a1e
 def _arguments(module: Any, batches: Iterable[Any] | None, batch_size: int | None) -> Iterator[Any]:
@@ -79,8 +79,7 @@ def _arguments(module: Any, batches: Iterable[Any] | None, batch_size: int | Non
     if not hasattr(module, "minibatches"):
         raise ValueError(
             f"A {type(module).__name__} cannot draw minibatches: use VariationalSparseGP or "
-            "VecchiaGP, "
-            "or for a guide pass batches."
+            "VecchiaGP, or for a guide pass batches."
         )
     return module.minibatches(batch_size)
 
@@ -120,17 +119,12 @@ def _loop(stepper: Stepper, arguments: Iterator[Any], num_steps: int) -> list[fl
                 show(losses[-1])
     except BaseException as error:
         objective.restore()
-        cause, interrupted = (
-            numerical_cause(error),
-            isinstance(error, KeyboardInterrupt) and ranks() == 1,
-        )
+        cause = numerical_cause(error)
+        interrupted = isinstance(error, KeyboardInterrupt) and ranks() == 1
         if objective.good is None or not (cause or interrupted):
             raise
-        reason = (
-            f"{cause}. Check the data, or try a smaller learning rate."
-            if cause
-            else "It was interrupted."
-        )
+        advice = "Check the data, or try a smaller learning rate."
+        reason = f"{cause}. {advice}" if cause else "It was interrupted."
         warnings.warn(
             f"Training stopped after {len(losses)} of {num_steps} steps, and kept the last "
             f"parameters that gave a finite loss. {reason}",

@@ -179,3 +179,9 @@ def test_short_series(step, pattern, size):
 def test_dates_packed_into_numbers_are_refused():
     with pytest.raises(ValueError, match="dates as numbers"):
         gp.GPForecaster().fit([202010, 202011, 202012, 202101, 202102], noise(5))
+
+
+def test_a_value_column_of_text_is_named():
+    frame = pd.DataFrame({"day": pd.date_range("2020", periods=3), "sales": ["1,200", "900", "?"]})
+    with pytest.raises(ValueError, match=r"'sales' \(text\).*pd.to_numeric"):
+        gp.GPForecaster().fit(frame)

@@ -488,3 +488,10 @@ def test_summaries_of_sites_that_do_not_broadcast():
     assert_close(summary["turned"].mean, summary["state"].mean, atol=0.1, rtol=0)
     assert_close(summary["y"].mean[2], summary["state"].mean[2], atol=0.1, rtol=0)
     assert 0.08 < summary["peak"].stddev < 0.13
+
+
+def test_a_later_call_that_is_not_markov_is_refused():
+    guide, y = MarkovGuide(broken), walks(6, 4)
+    gp.fit(guide, y, lambda states, _: 0)
+    with pytest.raises(ValueError, match="not Markov at the site 'state_4'"):
+        guide(y, lambda states, _: 0.5 * states[-3])

@@ -99,12 +99,11 @@ class Solution:
         self._random_path = random_points(self.q, 1)
         self._solved_for: Tensor | None = None  # a fingerprint
 
-    def check(self, values: dict[str, Tensor], only_gaps: bool = False) -> None:
+    def check(self, values: dict[str, Tensor]) -> None:
         "Refuse a model that breaks an assumption."
         with poutine.block(), torch.enable_grad():
-            if not only_gaps:
-                check_broadcasting(self.chain, values, self.q)
-                check_markov(self.chain, values, self.q)
+            check_broadcasting(self.chain, values, self.q)
+            check_markov(self.chain, values, self.q)
             check_masks(self.chain)
             check_gaps(self.chain, values, self.q)
 

@@ -74,16 +74,6 @@ class _Cache:
     solution: Any = None
     path: Path
     response: _Response | None = None
-    structure: Any = None  # the sites and sizes of the last model to pass the checks
-    num_series = 0  # on which it passed
-
-    def check(self, solution: Solution, values: dict[str, Tensor]) -> None:
-        "Run the checks that the last model to pass does not vouch for."
-        chain = solution.chain
-        structure = chain.count, chain.size, list(chain.prototype.nodes)
-        covers_series = self.num_series > 1 or chain.num_series == 1
-        solution.check(values, only_gaps=structure == self.structure and covers_series)
-        self.structure, self.num_series = structure, chain.num_series
 
     def __getstate__(self) -> dict[str, Any]:
         return {}
@@ -132,7 +122,7 @@ class SolvingGuide(GlobalsGuide):
         chain = Chain(self, self._model_of_call(), self._values() | rows)
         self._adopt(chain)
         solution = Solution(chain)
-        self._cache.check(solution, self._values())
+        solution.check(self._values())
         return solution
 
     def _keep(self, solution: Solution) -> None:

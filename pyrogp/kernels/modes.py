@@ -104,33 +104,37 @@ def size_of(modes: list[Mode]) -> int:
     )
 
 
+def _vectors(mode: Mode, X: Tensor) -> tuple[Any, Any]:
+    "A mode's share of h and of g."
+    p = mode.polynomial
+    derivatives = torch.stack([c * math.factorial(k) if k > 1 else c for k, c in enumerate(p)])
+    g = _pairs(mode.right, derivatives[None])
+    if len(p) == 1 and mode.left is not None:
+        return mode.left, g
+    return _pairs(mode.left, torch.eye(1, len(p), dtype=X.dtype, device=X.device)), g
+
+# %% ../../nbs/api/kernels/08_modes.ipynb #cc3c35af
 def assemble(modes: list[Mode], X: Tensor) -> Form:
     "The form of a sum of modes at the points X, of shape (..., N, columns)."
-    hs, gs, rates, depths, white = [], [], [], list[int](), X.new_zeros(1)
-    for mode in modes if size_of(modes) else [*modes, Mode([X.new_zeros(())])]:
+    if not size_of(modes):  # the filter needs a state, if only an idle one
+        modes = [*modes, Mode([X.new_zeros(())])]
+    hs, gs, rates, depths = [], [], [], list[int]()
+    white = X.new_zeros(1)
+    for mode in modes:
         p, left, right = mode.polynomial, mode.left, mode.right
         if mode.white:
-            white = white + (
-                p[0] if left is None or right is None else p[0] * (left * right).sum(-1)
-            )
+            white = white + p[0] * (1 if left is None or right is None else (left * right).sum(-1))
             continue
-        first, count = (
-            X.new_tensor([[1.0] + [0.0] * (len(p) - 1)]),
-            1 if left is None else left.shape[-1],
-        )
-        hs.append(left if len(p) == 1 and left is not None else _pairs(left, first))
-        gs.append(
-            _pairs(
-                right,
-                torch.stack([c * math.factorial(k) if k > 1 else c for k, c in enumerate(p)])[None],
-            )
-        )
-        rates.append((X.new_zeros(()) if mode.rate is None else mode.rate).expand(count * len(p)))
-        depths += [*reversed(range(len(p)))] * count
+        h, g = _vectors(mode, X)
+        hs.append(h)
+        gs.append(g)
+        features = 1 if left is None else left.shape[-1]
+        rate = X.new_zeros(()) if mode.rate is None else mode.rate
+        rates.append(rate.expand(features * len(p)))
+        depths += [*reversed(range(len(p)))] * features
     check_size(len(depths))
-    parts: Any = hs, gs, rates
-    h, g, all_rates = map(_side_by_side, parts)
-    return Form(X[..., time_column(modes) or 0], h, g, white, all_rates, tuple(depths))
+    t = X.select(-1, time_column(modes) or 0)
+    return Form(t, _side_by_side(hs), _side_by_side(gs), white, _side_by_side(rates), tuple(depths))
 
 # %% ../../nbs/api/kernels/08_modes.ipynb #4cc29be6
 def covariance(form: Form) -> Tensor:

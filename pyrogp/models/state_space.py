@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['Filtering', 'StateSpaceGP']
 
-# %% ../../nbs/api/models/12_state_space.ipynb #ee46c8f4
-from collections.abc import Callable, Iterator
+# %% ../../nbs/api/models/12_state_space.ipynb #0757a020
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,7 @@ from pyro.nn.module import pyro_method
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..checks import as_inputs, as_targets, as_tensor, is_transformed
+from ..checks import as_dtype, as_inputs, as_targets, as_tensor, common_dtype, is_transformed
 from ..implicit import Implicit
 from ..kernels import Kernel
 from ..kernels.modes import NoStateSpaceError
@@ -27,45 +27,37 @@ from ..plan import Plan
 from ..posterior.series import SeriesBelief, form_at
 from ..solvers.kalman import as_observations, log_density, regress_sites
 from ..solvers.natural import first_sites, optimize_sites
-from ..turns import unseen
+from ..turns import aside
+
+# %% ../../nbs/api/models/12_state_space.ipynb #0eebfa59
+def _padded(X: Sequence[Any], y: Sequence[Any]) -> tuple[Tensor, Tensor]:
+    "Series of different lengths, each filled up with its last time and with NaN."
+    if len(X) != len(y):
+        raise ValueError(f"X has {len(X)} series but y has {len(y)}: pass the times of each.")
+    times = [as_inputs(each, f"X[{i}]") for i, each in enumerate(X)]
+    if not min(map(len, times)):
+        raise ValueError("One of the series is empty: leave it out, or give it one NaN.")
+    rows, values = torch.arange(max(map(len, times)), device=times[0].device), []
+    for i, (t, each) in enumerate(zip(times, y, strict=True)):
+        own = as_targets(each, t.shape[:1], f"y[{i}]", exact=True)
+        values.append(pad(own.to(common_dtype(own)), (0, len(rows) - len(t)), value=torch.nan))
+    return torch.stack([t[rows.clamp(max=len(t) - 1)] for t in times]), torch.stack(values)
 
 # %% ../../nbs/api/models/12_state_space.ipynb #dbc3446b
 def _as_panel(X: Any, y: Any) -> tuple[Any, Any]:
     "Series with times of their own, in the layout (series, N, D) and (series, N)."
-    if (
-        isinstance(X, list | tuple)
-        and isinstance(y, list | tuple)
-        and len(y)
-        and as_tensor(y[0], "y[0]").dim()
-    ):
-        if not as_tensor(X[0], "X[0]").dim():
-            return X, y
-        if len(X) != len(y):
-            raise ValueError(f"X has {len(X)} series but y has {len(y)}: pass the times of each.")
-        times = [as_inputs(each, f"X[{i}]") for i, each in enumerate(X)]
-        values = [
-            as_targets(each, t.shape[:1], f"y[{i}]", exact=True)
-            for i, (t, each) in enumerate(zip(times, y, strict=True))
-        ]
-        if not min(map(len, times)):
-            raise ValueError("One of the series is empty: leave it out, or give it one NaN.")
-        rows = torch.arange(max(map(len, times)), device=times[0].device)
-        X = torch.stack([t[rows.clamp(max=len(t) - 1)] for t in times])
-        y = torch.stack(
-            [
-                pad(
-                    v if v.is_floating_point() else v.to(torch.get_default_dtype()),
-                    (0, len(rows) - len(v)),
-                    value=torch.nan,
-                )
-                for v in values
-            ]
+
+    def holds_series(data: Any, name: str) -> bool:
+        return (
+            isinstance(data, list | tuple) and len(data) > 0 and as_tensor(data[0], name).dim() > 0
         )
+
+    if holds_series(y, "y[0]") and holds_series(X, "X[0]"):
+        X, y = _padded(X, y)
     X = as_inputs(X, "X")
-    is_panel = (
-        y is not None and X.dim() == 2 and as_tensor(y, "y").shape == X.shape and X.shape[1] > 1
-    )
-    return X.unsqueeze(-1) if is_panel else X, y
+    if y is not None and X.dim() == 2 and X.shape[1] > 1 and as_tensor(y, "y").shape == X.shape:
+        X = X.unsqueeze(-1)
+    return X, y
 
 # %% ../../nbs/api/models/12_state_space.ipynb #bca10e99
 class Filtering(Regression):
@@ -78,12 +70,11 @@ class Filtering(Regression):
         self._kept: dict[str, Any] = {}  # what only makes the next call quicker
 
     def _origin(self, X: Tensor) -> Tensor:
+        "The first point of each series, from which phases are measured."
         axis = max(0, X.dim() - 2)
-        return (
-            X.detach().narrow(axis, 0, 1)
-            if X.shape[axis]
-            else X.new_zeros(*X.shape[:axis], 1, *X.shape[axis + 1 :])
-        )
+        if not X.shape[axis]:
+            return X.new_zeros(*X.shape[:axis], 1, *X.shape[axis + 1 :])
+        return X.detach().narrow(axis, 0, 1)
 
     def _form(self, X: Tensor) -> Any:
         return form_at(self.kernel, X, self._origin(X))
@@ -93,35 +84,25 @@ class Filtering(Regression):
             self.kernel, self.X, noise.clone(), residual, self.jitter, self._origin(self.X)
         )
 
+    @torch.no_grad()
     def _draw_function(self, shape: torch.Size) -> Tensor:
         "Values of the function less its mean, from the prior."
         X = self.X.detach()
-        nothing = X.narrow(self._axis, 0, 0)
-        prior = SeriesBelief(
-            self.kernel,
-            nothing,
-            X.new_zeros(()),
-            X.new_empty(*shape[:-1], 0),
-            self.jitter,
-            self._origin(X),
-        )
-        with torch.no_grad():
-            return prior.functions(1)(X)[0].to(X)
+        no_X, no_y = X.narrow(self._axis, 0, 0), X.new_empty(*shape[:-1], 0)
+        prior = SeriesBelief(self.kernel, no_X, X.new_zeros(()), no_y, self.jitter, self._origin(X))
+        return prior.functions(1)(X)[0].to(X)
 
     def _filtered_prior(self, form: Any) -> tuple[Score, Draw]:
         noise = self._noise()
 
         def score(residual: Tensor) -> tuple[Tensor, None]:
-            return log_density(form, noise.double(), residual.double(), self.jitter, self._kept).to(
-                residual
-            ), None
+            wide = as_dtype(noise, torch.float64), as_dtype(residual, torch.float64)
+            return as_dtype(log_density(form, *wide, self.jitter, self._kept), residual.dtype), None
 
-        return (
-            score,
-            lambda shape: (
-                self._draw_function(shape) + noise.sqrt() * noise.new_empty(shape).normal_()
-            ),
-        )
+        def draw(shape: torch.Size) -> Tensor:
+            return self._draw_function(shape) + noise.sqrt() * noise.new_empty(shape).normal_()
+
+        return score, draw
 
 # %% ../../nbs/api/models/12_state_space.ipynb #aebea509
 def _tolerance(y: Tensor) -> float:
@@ -186,13 +167,14 @@ class _WithSites(Filtering):
     def _absorb(self, belief: SeriesBelief, X: Tensor, y: Tensor) -> SeriesBelief:
         "The belief after later observations. The sites of the earlier ones stay as they are."
         self.likelihood.check(y)
-        if (start := belief.end_before(form := form_at(self.kernel, X, belief.origin))) is None:
+        form = form_at(self.kernel, X, belief.origin)
+        start = belief.end_before(form)
+        if start is None:
             raise ValueError(
                 "With this likelihood, new observations must come after the others: use set_data."
             )
-        return belief.appended(
-            X, *as_observations(self._best_sites(form, X, y, {}, start=start)[0])
-        )
+        sites, _ = self._best_sites(form, X, y, {}, start=start)
+        return belief.appended(X, *as_observations(sites))
 
 # %% ../../nbs/api/models/12_state_space.ipynb #98e38e01
 class StateSpaceGP(_WithSites):
@@ -226,7 +208,7 @@ class StateSpaceGP(_WithSites):
                 "A plain function has no state-space form: use a kernel such as Matern52, or "
                 "GPRegression."
             )
-        with torch.no_grad(), torch.random.fork_rng([]), unseen():
+        with aside():
             self._form(self._origin(X))
         super()._check_data(X, y)
         if y is not None and "likelihood" in self._modules:
@@ -238,11 +220,8 @@ class StateSpaceGP(_WithSites):
 
     def _check_Xnew_shape(self, Xnew: Any, name: str = "Xnew") -> Tensor:
         Xnew = as_inputs(Xnew, name)
-        if (
-            self._axis
-            and self.X.shape[-1] == 1
-            and (Xnew.dim() == 1 or (Xnew.dim() == 2 and len(Xnew) == len(self.X)))
-        ):
+        are_bare_times = Xnew.dim() == 1 or (Xnew.dim() == 2 and len(Xnew) == len(self.X))
+        if self._axis and self.X.shape[-1] == 1 and are_bare_times:
             Xnew = Xnew.unsqueeze(-1)
         return super()._check_Xnew_shape(Xnew, name)
 
@@ -289,20 +268,14 @@ class StateSpaceGP(_WithSites):
     def _belief(self, values: dict[str, Tensor] | None = None) -> Any:
         if self._is_gaussian:
             return self._series(self._noise(), self._residual())
-        return self._series(
-            *as_observations(
-                self._best_sites(
-                    self._form(self.X), self.X, self._targets(), self._kept, lazy=True
-                )[0]
-            )
-        )
+        form = self._form(self.X)
+        sites, _ = self._best_sites(form, self.X, self._targets(), self._kept, lazy=True)
+        return self._series(*as_observations(sites))
 
     def _observation(self) -> dict[str, Any]:
-        return (
-            super()._observation()
-            if self._is_gaussian
-            else {"likelihood": self.likelihood, "absorb": self._absorb}
-        )
+        if self._is_gaussian:
+            return super()._observation()
+        return {"likelihood": self.likelihood, "absorb": self._absorb}
 
     def _plan(self) -> Plan:
         if self._is_gaussian:

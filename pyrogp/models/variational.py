@@ -54,11 +54,8 @@ class _Belief(GPModel):
             latent_shape = torch.broadcast_shapes(
                 latent_shape, getattr(self.kernel, "latent_shape", ())
             )
-        self.likelihood, self.latent_shape, self.whiten = (
-            likelihood,
-            torch.Size(latent_shape),
-            whiten,
-        )
+        self.likelihood, self.whiten = likelihood, whiten
+        self.latent_shape = torch.Size(latent_shape)
         size = support.shape[self._axis]
         job, cure = f"A belief about {size:,} values", "use VariationalSparseGP with fewer"
         check_memory(8 * self.latent_shape.numel() * size**2, support, job, cure)
@@ -105,9 +102,9 @@ class _Belief(GPModel):
     def _whitened(self, L: Tensor, m: Tensor, S: Tensor | None) -> tuple[Tensor, Any]:
         "The whitened mean, as columns, and the whitened scale."
         v = to_columns(m, L.dim() - 2)
-        return (
-            (v, S) if self.whiten else (solve_lower(L, v), None if S is None else solve_lower(L, S))
-        )
+        if self.whiten:
+            return v, S
+        return solve_lower(L, v), None if S is None else solve_lower(L, S)
 
     def _belief(self, values: dict[str, Tensor] | None = None) -> Conditional:
         support, drawn = self._support(), (values or {}).pop(self._full_name(self._latent), None)
@@ -119,13 +116,8 @@ class _Belief(GPModel):
             return Conditional(support, self.kernel, L, v, self.latent_shape, S)
 
         def sources() -> list[Any]:
-            return [
-                self.whiten,
-                self.jitter,
-                gram_of(self.kernel, support),
-                support,
-                *self._q_parameters(),
-            ]
+            gram = gram_of(self.kernel, support)
+            return [self.whiten, self.jitter, gram, support, *self._q_parameters()]
 
         return self._recall(compute, sources) if drawn is None else compute()
 
@@ -252,10 +244,10 @@ class _Sites(_Belief):
         return [self._latent, "likelihood.y"] if self._is_deterministic else None
 
     def _loss(self, *batch: Any) -> Tensor:
-        (rows, y, weight), q = self._select(*batch), self._q()
-        total, divergence = (rows is None and self._streamed(*q)) or self._terms(
-            *q, rows, self._targets() if y is None else y
-        )
+        rows, y, weight = self._select(*batch)
+        m, S = self._q()
+        terms = self._streamed(m, S) if rows is None else None
+        total, divergence = terms or self._terms(m, S, rows, self._targets() if y is None else y)
         return divergence.sub(total, alpha=weight)
 
     def _terms(self, m: Tensor, S: Tensor | None, rows: Any, y: Tensor) -> tuple[Tensor, Any]:
@@ -303,16 +295,10 @@ class Variational(_Sites):
     def _plan(self) -> Plan:
         y = self._targets()
         shape = torch.Size((*self.latent_shape, y.shape[-1]))
-        guess = (
-            self.likelihood.guess(y)
-            if self._is_deterministic
-            else torch.zeros_like(y[..., :1].sum())
-        )
-        guess = (
-            guess.reshape(-1, *shape).nanmean(0)
-            if guess.numel() >= shape.numel()
-            else guess.expand(shape)
-        )
+        guess = self.likelihood.guess(y) if self._is_deterministic else y.new_zeros(())
+        if guess.numel() >= shape.numel():  # average over outputs that share a function
+            guess = guess.reshape(-1, *shape).nanmean(0)
+        guess = guess.expand(shape)
         plan = self._basic_plan(guess.detach(), (self.likelihood, "variance"))
         if self._is_deterministic and all(p.requires_grad for p in self._q_parameters()):
             plan.solved, plan.solve = self._q_parameters(), _Solver(self, guess.detach())

@@ -29,6 +29,17 @@ from ..solvers.neighbors import earlier_neighbors, log_factors
 from ..streaming import checksum
 from ..turns import unseen
 
+# %% ../../nbs/api/models/13_vecchia.ipynb #a623bc9d
+def _scaled(leaf: Any, inputs: Tensor) -> list[Tensor]:
+    "The columns that a stationary kernel reads, in lengthscales. A cycle becomes a circle."
+    columns, lengthscale = leaf._slice_input(inputs).double(), _estimate(leaf, "lengthscale")
+    if isinstance(leaf, kernels.Cosine):
+        return [(columns / lengthscale).cos(), (columns / lengthscale).sin()]
+    if isinstance(leaf, kernels.Periodic):
+        angle = columns * (2 * math.pi / _estimate(leaf, "period"))
+        return [angle.cos() / lengthscale, angle.sin() / lengthscale]
+    return [columns / lengthscale]
+
 # %% ../../nbs/api/models/13_vecchia.ipynb #0e75f530
 @torch.no_grad()
 def coordinates(kernel: Any, spread: Tensor, X: Tensor) -> np.ndarray:
@@ -36,20 +47,10 @@ def coordinates(kernel: Any, spread: Tensor, X: Tensor) -> np.ndarray:
     parts = []
     with unseen():
         for leaf, inputs in leaves(kernel, X):
-            if not isinstance(leaf, kernels.Isotropy | kernels.Periodic):
-                continue
-            columns = leaf._slice_input(inputs).double()
-            lengthscale, period = (_estimate(leaf, name) for name in ("lengthscale", "period"))
-            if isinstance(leaf, kernels.Periodic | kernels.Cosine):
-                is_wave = isinstance(leaf, kernels.Cosine)
-                angle = columns / lengthscale if is_wave else columns * (2 * math.pi / period)
-                parts += [
-                    turn(angle) / (1 if is_wave else lengthscale) for turn in (torch.cos, torch.sin)
-                ]
-            else:
-                parts.append(columns / lengthscale)
-    plain = X.reshape(len(X), spread.numel()).double() / spread
-    return torch.cat(parts or [plain], 1).clamp(-1e100, 1e100).nan_to_num().numpy(force=True)
+            if isinstance(leaf, kernels.Isotropy | kernels.Periodic):
+                parts += _scaled(leaf, inputs)
+    parts = parts or [X.reshape(len(X), spread.numel()).double() / spread]
+    return torch.cat(parts, 1).clamp(-1e100, 1e100).nan_to_num().numpy(force=True)
 
 
 def _estimate(leaf: Any, name: str) -> Tensor:
@@ -82,11 +83,10 @@ class _Neighbors:
         return True
 
     def _probe(self, place: Callable[[Tensor], np.ndarray], X: Tensor) -> np.ndarray:
-        pairs = self.sets[
-            :: max(1, len(self.sets) // 200),
-            self.count // 2 :: max(1, self.count - self.count // 2),
-        ]
-        return np.linalg.norm(place(X[pairs[:, 0]]) - place(X[pairs[:, -1]]), axis=1) + 1e-100
+        "The distances from about 200 points to their middle neighbours."
+        some = self.sets[:: max(1, len(self.sets) // 200)]
+        points, neighbors = place(X[some[:, -1]]), place(X[some[:, self.count // 2]])
+        return np.linalg.norm(points - neighbors, axis=1) + 1e-100
 
 # %% ../../nbs/api/models/13_vecchia.ipynb #4fcb75b1
 class VecchiaGP(Regression):
@@ -107,24 +107,16 @@ class VecchiaGP(Regression):
         if not hasattr(num_neighbors, "__index__") or num_neighbors < 1:
             raise ValueError(f"num_neighbors is {num_neighbors!r}: pass a positive whole number.")
         super().__init__(X, y, kernel, mean_function, jitter)
-        self.num_neighbors, self._neighbors, self._held = (
-            int(num_neighbors),
-            dict[int, _Neighbors](),
-            False,
-        )
+        self.num_neighbors = int(num_neighbors)
+        self._neighbors: dict[int, _Neighbors] = {}  # for each output
+        self._held = False  # whether `fit` is holding them still
         self._define_noise(noise)
-        check_memory(
-            8 * min(len(self.X), 2 * num_neighbors) ** 2,
-            self.X,
-            f"A set of {num_neighbors:,} neighbours",
-            "use fewer",
-        )
+        largest = min(len(self.X), 2 * num_neighbors)
+        check_memory(8 * largest**2, self.X, f"A set of {num_neighbors:,} neighbours", "use fewer")
 
     def _check_data(self, X: Tensor, y: Tensor | None) -> None:
         super()._check_data(X, y)
-        if (X.dim() > 2 and getattr(self.kernel, "takes_batches", False)) or getattr(
-            self.kernel, "latent_shape", ()
-        ):
+        if self._axis_of(X) > 0 or getattr(self.kernel, "latent_shape", ()):
             raise ValueError(
                 "VecchiaGP takes one set of points and one kernel: build a model for each."
             )
@@ -144,33 +136,28 @@ class VecchiaGP(Regression):
             changed |= self._neighbors[i].follow(self._place(), self.X, most)
         return changed
 
+    def _log_density(self, own: _Neighbors, noise: Tensor, r: Tensor, rows: Any) -> Tensor:
+        "That of one output: its first block exactly, and then all the factors or some `rows`."
+        head, sets = own.order[: own.count + 1], own.sets
+        exact = log_density(gram_of(self.kernel, self.X[head]), noise[head], r[head], self.jitter)
+        if not len(sets):
+            return exact
+        if rows is not None:  # a random shift gives each factor the same chance
+            sets = sets[(rows + torch.randint_like(rows[:1], len(sets))) % len(sets)]
+        factors = log_factors(self.kernel, self.X, noise, r, sets, self.jitter)
+        return exact + len(own.rows) / len(sets) * factors
+
     def _prior(self, rows: Tensor | None = None) -> tuple[Score, Draw]:
         X, noise = self.X, self._noise()
 
         def score(residual: Tensor) -> tuple[Tensor, None]:
             if not (self._held or (is_transformed() and self._neighbors)):
                 self._follow(residual)
-            values, flat = (
-                [],
-                (part.reshape(-1, len(X)) for part in (noise.expand(residual.shape), residual)),
-            )
-            for i, (variances, r) in enumerate(zip(*flat, strict=True)):
-                own = self._neighbors[i]
-                head, sets = own.order[: own.count + 1], own.sets
-                values.append(
-                    log_density(
-                        gram_of(self.kernel, X[head]), variances[head], r[head], self.jitter
-                    )
-                )
-                if len(sets):
-                    sets = (
-                        sets
-                        if rows is None
-                        else sets[(rows + torch.randint_like(rows[:1], len(sets))) % len(sets)]
-                    )
-                    values[-1] = values[-1] + len(own.rows) / len(sets) * log_factors(
-                        self.kernel, X, variances, r, sets, self.jitter
-                    )
+            variances = noise.expand(residual.shape).reshape(-1, len(X))
+            values = [
+                self._log_density(self._neighbors[i], variances[i], r, rows)
+                for i, r in enumerate(residual.reshape(-1, len(X)))
+            ]
             return torch.stack(values).to(residual).reshape(residual.shape[:-1]), None
 
         def simulate(shape: torch.Size) -> Tensor:
@@ -184,18 +171,10 @@ class VecchiaGP(Regression):
         return shuffled_batches(len(self.X), batch_size, self.X.device)
 
     def _belief(self, values: dict[str, Tensor] | None = None) -> Any:
-        residual = self._residual()
-        wide = (
-            torch.float64
-            if getattr(self.kernel, "takes_batches", False) and self.X.is_cpu
-            else self.X.dtype
-        )
-        X, noise, residual = (
-            part.to(wide) for part in (self.X, self._noise().expand(residual.shape), residual)
-        )
-        return LocalBelief(
-            self.kernel, X, noise, residual, self.jitter, self._place(), 2 * self.num_neighbors
-        )
+        dtype = torch.float64 if self._is_built_in and self.X.is_cpu else self.X.dtype
+        X, residual = self.X.to(dtype), self._residual().to(dtype)
+        noise, count = self._noise().to(dtype).expand(residual.shape), 2 * self.num_neighbors
+        return LocalBelief(self.kernel, X, noise, residual, self.jitter, self._place(), count)
 
     @contextmanager
     def fit_plan(self, *_: Any, widen: bool = True) -> Iterator[Plan]:

@@ -32,9 +32,10 @@ class VariationalSparseGP(Inducing, Variational):
     "A Gaussian process with any likelihood and a Gaussian belief at inducing inputs."
 
     _latent = "u"
-    _most_rows, _share = 0, 1.0
-    _given_rows: Any = None
-    _loaded: int | None = None
+    _most_rows = 0  # that X has ever had
+    _given_rows: Any = None  # `num_data`, if it was set
+    _share = 1.0  # of those, that this rank's shard stands for
+    _loaded: int | None = None  # the rows of the loader that is feeding `train`
 
     def __init__(
         self,
@@ -70,10 +71,10 @@ class VariationalSparseGP(Inducing, Variational):
         self._most_rows = max(self._most_rows, self.X.shape[self._axis])
 
     def _weight(self, count: int | None = None) -> float:
-        stands_for = (
-            self._given_rows * self._share if self._given_rows else self._loaded or self._most_rows
-        )
-        return stands_for / max(1, self.X.shape[self._axis] if count is None else count)
+        count = max(1, self.X.shape[self._axis] if count is None else count)
+        if self._given_rows:
+            return self._given_rows * self._share / count
+        return (self._loaded or self._most_rows) / count
 
     def expect(self, count: int | None) -> None:
         "Note how many rows the minibatches from outside have in all, or with None forget it."

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['CALENDAR', 'read_times', 'Clock', 'usual_gap', 'future_times']
 
-# %% ../../nbs/api/people/04_clock.ipynb #6fcbf137
+# %% ../../nbs/api/people/04_clock.ipynb #5b832839
 import re
+import warnings
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
@@ -199,7 +200,9 @@ def _step(past: pd.DatetimeIndex, gap: float) -> pd.DateOffset | pd.Timedelta:
     if resolution == "ms":
         past = past.round("ms")  # which undoes the rounding of the elapsed times
     if len(past) > 7:  # fewer may fit a rhythm by chance
-        if frequency := pd.infer_freq(past):
+        with warnings.catch_warnings(action="ignore"):  # of a new return type; either will do
+            frequency = pd.infer_freq(past)
+        if frequency:
             return pd.tseries.frequencies.to_offset(frequency)
         if set(past.day) == {1, 15}:
             return pd.offsets.SemiMonthBegin()

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['GPForecaster']
 
-# %% ../../nbs/api/people/06_forecaster.ipynb #5cbc8217
+# %% ../../nbs/api/people/06_forecaster.ipynb #ed286325
 import math
 import warnings
+from collections.abc import Iterable
 from typing import Any, Self
 
 import numpy as np
@@ -31,64 +32,77 @@ from pyrogp.people.estimators import (
     real_targets,
     refuse_reordered,
     seeded,
+    target_scale,
 )
 from .seasons import find_seasons
 from .tables import columns_of, kind_of
 
+# %% ../../nbs/api/people/06_forecaster.ipynb #10b8ea23
+def _harmonics(period: float, periods: Iterable[float], gap: float) -> int:
+    "How many waves a season gets. It leaves to a shorter season the detail that this already has."
+    finest = 2 * gap
+    for shorter in periods:
+        if shorter < period:
+            finest = max(finest, shorter / 3 if period < 10 * shorter else period / 4)
+    return max(1, min(24, round(period / finest - 0.01)))
+
 # %% ../../nbs/api/people/06_forecaster.ipynb #4a60b956
 def _kernel(
-    periods: dict[float, bool], span: float, gap: float, spread: float, scale: float
+    periods: dict[float, bool],  # for each, whether it is known
+    span: float,  # of the times
+    gap: float,  # between them, as a rule
+    height: float,  # the variance of the function
+    scale: float,  # the first lengthscale of the swings
 ) -> Any:
-    "`periods` says for each whether it is known. `scale` sets the swings' first lengthscales."
-    kernel = kernels.Constant(1, 10 * spread, [0]).fix() + kernels.Linear(1, spread / span**2, [0])
-    kernel += kernels.Matern32(1, 0.3 * spread, span / 2, [0])
-    kernel += kernels.Exponential(1, 0.1 * spread, 10 * scale, [0]) + kernels.Matern32(
-        1, 0.1 * spread, scale, [0]
-    )
+    "The sum in the table. Column 0 of its inputs is elapsed time, and column 1 the wall clock's."
+    kernel = kernels.Constant(1, 10 * height, [0]).fix() + kernels.Linear(1, height / span**2, [0])
+    kernel += kernels.Matern32(1, 0.3 * height, span / 2, [0])
+    shifts = kernels.Exponential(1, 0.1 * height, 10 * scale, [0])
+    kernel += shifts + kernels.Matern32(1, 0.1 * height, scale, [0])
     for period, known in periods.items():
-        # A season leaves to a shorter one the detail that it already has.
-        finest = max(
-            [
-                2 * gap,
-                *(
-                    shorter / 3 if period < 10 * shorter else period / 4
-                    for shorter in periods
-                    if shorter < period
-                ),
-            ]
-        )
-        shape = kernels.Season(
-            1, 1.0, period, max(1, min(24, round(period / finest - 0.01))), active_dims=[1]
-        ).fix("variance")
-        drift = kernels.Exponential(1, 0.3 * spread, 20 * period, [0])
-        kernel += (shape.fix("period") if known else shape) * drift
+        shape = kernels.Season(1, 1.0, period, _harmonics(period, periods, gap), active_dims=[1])
+        shape.fix("variance")
+        if known:
+            shape.fix("period")
+        kernel += shape * kernels.Exponential(1, 0.3 * height, 20 * period, [0])
     return kernel
 
 # %% ../../nbs/api/people/06_forecaster.ipynb #7f809f22
 def _kinds(y: np.ndarray) -> list[str]:
-    if np.isin(y, (0, 1)).all() and np.ptp(y):
+    "The kinds that are worth trying on these values."
+    varies = np.ptp(y) > 0
+    if varies and np.isin(y, (0, 1)).all():
         return ["binary"]
-    counts = (
-        ["counts"]
-        if y.min() >= 0 and (y == y.round()).all() and np.median(y) < 100 and np.ptp(y)
-        else []
-    )
-    if counts and (y <= 1).mean() > 0.3:
-        return counts
-    return ["additive", *["multiplicative"] * bool(y.max() > 4 / 3 * y.min() > 0), *counts]
+    are_counts = varies and y.min() >= 0 and (y == y.round()).all() and np.median(y) < 100
+    if are_counts and (y <= 1).mean() > 0.3:
+        return ["counts"]
+    kinds = ["additive"]
+    if y.max() > 4 / 3 * y.min() > 0:
+        kinds.append("multiplicative")
+    if are_counts:
+        kinds.append("counts")
+    return kinds
 
 
 def _linked(y: np.ndarray, kind: str) -> np.ndarray:
     "Rough values of the function."
-    return (
-        np.log(y)
-        if kind == "multiplicative"
-        else np.log(y + 0.5)
-        if kind == "counts"
-        else 4 * y - 2
-        if kind == "binary"
-        else y
-    )
+    match kind:
+        case "multiplicative":
+            return np.log(y)
+        case "counts":
+            return np.log(y + 0.5)
+        case "binary":
+            return 4 * y - 2
+    return y
+
+# %% ../../nbs/api/people/06_forecaster.ipynb #988003a9
+def _likelihood(kind: str) -> likelihoods.Likelihood:
+    match kind:
+        case "counts":
+            return likelihoods.NegativeBinomial(10.0)
+        case "binary":
+            return likelihoods.Binary()
+    return likelihoods.Gaussian(0.05)
 
 # %% ../../nbs/api/people/06_forecaster.ipynb #181745f3
 def _spikes(y: np.ndarray) -> np.ndarray:
@@ -96,81 +110,125 @@ def _spikes(y: np.ndarray) -> np.ndarray:
     found, few = np.zeros(len(y), bool), max(1, len(y) // 200)
     if len(y) < 20 or "additive" not in _kinds(y):
         return found
-    for values in [y, *[np.log(y.clip(min=1e-6 * np.abs(y).max()))] * bool((y <= 0).sum() <= few)]:
-        apart = np.abs(values - median_filter(values, 5, mode="mirror"))
-        found |= apart > 6 * (np.quantile(np.abs(np.diff(values)), 0.9) or np.inf)
+    views = [y]
+    if (y <= 0).sum() <= few:
+        views.append(np.log(y.clip(min=1e-6 * np.abs(y).max())))
+    for values in views:
+        large_step = np.quantile(np.abs(np.diff(values)), 0.9) or np.inf
+        found |= np.abs(values - median_filter(values, 5, mode="mirror")) > 6 * large_step
     found[-2:] = False  # which may be the start of a new level
     return found & (found.sum() <= few)
 
 # %% ../../nbs/api/people/06_forecaster.ipynb #bb529360
+_RECENT = slice(-3000, None)
+
+
 class _Candidate:
     "A model of one kind, fitted on the latest points."
 
     def __init__(self, X: np.ndarray, y: np.ndarray, kind: str, periods: dict[float, bool]) -> None:
-        rough, self.kind, self.real = _linked(y, kind), kind, kind in ("additive", "multiplicative")
-        size = float(np.abs(rough).max()) or 1.0
-        self.centre, self.spread = float(rough.mean()), float((rough / size).std() * size)
-        self.informative = len(np.unique(X[:, 0])) >= 4 and self.spread > 1e-14 * size
-        if self.spread <= 1e-14 * size:
-            self.spread = size * (1 if len(y) == 1 else 1e-6)
-        self.centre, self.spread = (self.centre, self.spread) if self.real else (0.0, 1.0)
-        self.X, self.y = (
-            torch.from_numpy(X),
-            torch.from_numpy((rough - self.centre) / self.spread if self.real else y),
-        )
-        gap, recent = usual_gap(X[:, 0]), slice(-3000, None)
-        span, height = (
-            float(np.ptp(X[:, 0])) or gap,
-            1.0 if self.real else 1 + float(rough.mean()) ** 2,
-        )
-        height *= 1 if self.informative else 30  # a few points do not show how far it can go
-        fits = []
-        for scale in (
-            (2.5 * gap, math.sqrt(2.5 * gap * span) / 2) if self.informative else (2.5 * gap,)
-        ):
-            likelihood = (
-                likelihoods.Gaussian(0.05)
-                if self.real
-                else likelihoods.Binary()
-                if kind == "binary"
-                else likelihoods.NegativeBinomial(10.0)
-            )
-            model = StateSpaceGP(
-                self.X[recent],
-                self.y[recent],
-                _kernel(periods, span, gap, height, scale),
-                likelihood,
-            )
-            with warnings.catch_warnings(action="ignore"):  # the winner is fitted again, and warns
-                fits.append((fit(model, tolerance=0.1).loss if self.informative else 0.0, model))
+        self.kind, self.periods = kind, periods
+        rough = _linked(y, kind)
+        self.centre, self.spread, varies = target_scale(rough)
+        self.informative = varies and len(np.unique(X[:, 0])) >= 4
+        if kind in ("additive", "multiplicative"):
+            targets, height = (rough - self.centre) / self.spread, 1.0
+        else:  # the likelihood takes the values as they are
+            targets, height = y, 1 + self.centre**2
+            self.centre, self.spread = 0.0, 1.0
+        self.X, self.y = torch.from_numpy(X), torch.from_numpy(targets)
+
+        gap = usual_gap(X[:, 0])
+        span = float(np.ptp(X[:, 0])) or gap
+        short = 2.5 * gap
+        if self.informative:  # the swings start once short, and once long
+            scales = short, math.sqrt(short * span) / 2
+            fits = [self._fitted(_kernel(periods, span, gap, height, scale)) for scale in scales]
+        else:  # a few points do not show how far the series can go
+            fits = [self._fitted(_kernel(periods, span, gap, 30 * height, short))]
         self.loss, self.model = min(fits, key=lambda pair: pair[0])
-        self.loss += len(y[recent]) * math.log(self.spread) + (
-            rough[recent].sum() if kind == "multiplicative" else 0
-        )
+
+        # The Jacobians, which make it a density of the values in their own units.
+        self.loss += len(y[_RECENT]) * math.log(self.spread)
+        if kind == "multiplicative":
+            self.loss += rough[_RECENT].sum()
+
+    def _fitted(self, kernel: Any) -> tuple[float, StateSpaceGP]:
+        model = StateSpaceGP(self.X[_RECENT], self.y[_RECENT], kernel, _likelihood(self.kind))
+        if not self.informative:
+            return 0.0, model
+        with warnings.catch_warnings(action="ignore"):  # the winner is fitted again, and warns
+            return fit(model, tolerance=0.1).loss, model
 
     def finish(self) -> FitReport | str:
+        "Fit all the points."
         self.model.set_data(self.X, self.y)
         return fit(self.model, tolerance=0.1) if self.informative else "There was nothing to fit."
+
+# %% ../../nbs/api/people/06_forecaster.ipynb #d876848a
+def _pruned(best: _Candidate, X: np.ndarray, y: np.ndarray) -> _Candidate:
+    "Drop each season that gains too few nats. One whose period was searched for must gain more."
+    for period, known in best.periods.items():
+        others = {other: flag for other, flag in best.periods.items() if other != period}
+        simpler = _Candidate(X, y, best.kind, others)
+        price = 2 if known else 2 + math.log(len(y))
+        if simpler.loss - best.loss < price:
+            best = simpler
+    return best
+
+# %% ../../nbs/api/people/06_forecaster.ipynb #37156eaf
+def _split_frame(columns: dict[Any, pd.Series]) -> tuple[pd.Series, pd.Series]:
+    "Which of two columns holds the times, and which the values."
+    others = [name for name, series in columns.items() if kind_of(series) != "number"]
+    if len(columns) == 2 and len(others) == 1:
+        return columns.pop(others[0]), columns.popitem()[1]
+    kinds = ", ".join(f"{name!r} ({kind_of(series)})" for name, series in columns.items())
+    raise ValueError(
+        "Pass t and y, or a pandas series with the times as its index, or a frame of one date "
+        "column and one value column."
+        + (
+            f" This one has {kinds}: convert text with pd.to_numeric or pd.to_datetime."
+            if kinds
+            else ""
+        )
+    )
 
 # %% ../../nbs/api/people/06_forecaster.ipynb #ebf3c38d
 def _split(t: Any, y: Any) -> tuple[pd.Index, pd.Series]:
     "The times and the values, from both or from one dated series or frame."
-    if y is None:
-        columns = columns_of(t) or {}
-        dated = [name for name, series in columns.items() if kind_of(series) != "number"]
-        if len(columns) == 2 and len(dated) == 1:
-            t, y = columns.pop(dated[0]), *columns.values()
-        elif isinstance(t, pd.Series) or (isinstance(t, pd.DataFrame) and len(columns) == 1):
-            t, y = t.index, t
-        else:
-            raise ValueError(
-                "Pass t and y, or a pandas series with the times as its index, or a frame of one "
-                "date column and one value column."
-            )
-    elif isinstance(t, pd.Series | pd.DataFrame) and isinstance(y, pd.Series | pd.DataFrame):
-        refuse_reordered(t.index, y.index)
+    if y is not None:
+        if isinstance(t, pd.Series | pd.DataFrame) and isinstance(y, pd.Series | pd.DataFrame):
+            refuse_reordered(t.index, y.index)
+    elif isinstance(t, pd.Series) or (isinstance(t, pd.DataFrame) and t.shape[1] == 1):
+        t, y = t.index, t
+    else:
+        t, y = _split_frame(columns_of(t) or {})
     times = read_times(t)
     return times, read_targets(y, len(times))
+
+# %% ../../nbs/api/people/06_forecaster.ipynb #34bc05d3
+def _periods(seasons: Any, clock: Clock, t: np.ndarray, y: np.ndarray) -> dict[float, bool]:
+    "The period of each season, and whether it is known."
+    gap = usual_gap(t)
+    if _is_auto(seasons):
+        calendar = list(CALENDAR.values()) if clock.dated else []
+        found = set(find_seasons(t, y, calendar))
+        if len(t) < 100:  # there is too little spectrum, so the likelihood alone judges these
+            found |= {period for period in calendar if 2.5 * gap < period < np.ptp(t) / 1.5}
+        return {period: period in calendar for period in sorted(found)}
+    if seasons is None:
+        return {}
+    durations = seasons if np.ndim(seasons) else [seasons]
+    periods = sorted({clock.length(duration) for duration in durations})
+    if periods and not periods[0] >= 1.99 * gap:
+        raise ValueError(
+            f"seasons is {seasons!r}: each must be at least two steps of the series long."
+        )
+    return dict.fromkeys(periods, True)
+
+
+def _is_auto(seasons: Any) -> bool:
+    return isinstance(seasons, str) and seasons == "auto"
 
 # %% ../../nbs/api/people/06_forecaster.ipynb #ff2165cd
 class GPForecaster(SkipsGaps, RegressorMixin, Summarized):
@@ -189,72 +247,28 @@ class GPForecaster(SkipsGaps, RegressorMixin, Summarized):
         "Fit times and values, or one dated series. They may have gaps, and be in any order."
         times, series = _split(t, y)
         values, clock = real_targets(series), Clock.of(times)
-        X = clock.numbers(times)
-        rows = (
-            pd.DataFrame(np.column_stack([X, values]))
-            .dropna()
-            .drop_duplicates()
-            .sort_values([0, 2])
-            .to_numpy()
-        )
+        numbers = clock.numbers(times)
+        table = pd.DataFrame(np.column_stack([numbers, values]))
+        rows = table.dropna().drop_duplicates().sort_values([0, 2]).to_numpy()
         spikes = _spikes(rows[:, 2])
-        seen, values = rows[~spikes, :2], rows[~spikes, 2]
-        periods, kinds = self._periods(clock, seen[:, 1], values), _kinds(values)
+        X, values = rows[~spikes, :2], rows[~spikes, 2]
+
+        periods = _periods(self.seasons, clock, X[:, 1], values)
         with seeded(0):
-            best = min(
-                (_Candidate(seen, values, kind, periods) for kind in kinds), key=lambda c: c.loss
-            )
-            for period in list(periods) if self._finds_seasons and len(values) <= 1500 else []:
-                simpler = _Candidate(
-                    seen,
-                    values,
-                    best.kind,
-                    fewer := {p: known for p, known in periods.items() if p != period},
-                )
-                if simpler.loss - best.loss < (2 if periods[period] else 2 + math.log(len(values))):
-                    best, periods = simpler, fewer
+            candidates = (_Candidate(X, values, kind, periods) for kind in _kinds(values))
+            best = min(candidates, key=lambda candidate: candidate.loss)
+            if _is_auto(self.seasons) and len(values) <= 1500:
+                best = _pruned(best, X, values)
             self.report_ = best.finish()
-        self.model_, self.kind_, self.centre_, self.spread_ = (
-            best.model,
-            best.kind,
-            best.centre,
-            best.spread,
-        )
-        self.clock_, self.times_, self.target_name_ = clock, np.unique(X[:, 0]), series.name
+
+        self.model_, self.kind_ = best.model, best.kind
+        self.centre_, self.spread_ = best.centre, best.spread
+        self.clock_, self.times_ = clock, np.unique(numbers[:, 0])
+        self.target_name_ = series.name
         self.outliers_ = list(clock.times(rows[spikes, 0]))
-        self.floor_ = 0.0 if values.min() == 0 and (values == 0).sum() > 1 else -math.inf
+        rests_at_zero = values.min() == 0 and (values == 0).sum() > 1
+        self.floor_ = 0.0 if rests_at_zero else -math.inf
         return self
-
-    @property
-    def _finds_seasons(self) -> bool:
-        return isinstance(self.seasons, str) and self.seasons == "auto"
-
-    def _periods(self, clock: Clock, t: np.ndarray, y: np.ndarray) -> dict[float, bool]:
-        if self._finds_seasons:
-            calendar = list(CALENDAR.values()) if clock.dated else []
-            # A short series has too little spectrum, so the likelihood alone judges these.
-            short = [
-                period
-                for period in calendar
-                if len(t) < 100 and 2.5 * usual_gap(t) < period < np.ptp(t) / 1.5
-            ]
-            return {
-                period: period in calendar
-                for period in sorted({*find_seasons(t, y, calendar), *short})
-            }
-        given = (
-            []
-            if self.seasons is None
-            else [self.seasons]
-            if np.ndim(self.seasons) == 0
-            else self.seasons
-        )
-        periods = sorted({clock.length(duration) for duration in given})
-        if periods and not periods[0] >= 1.99 * usual_gap(t):
-            raise ValueError(
-                f"seasons is {self.seasons!r}: each must be at least two steps of the series long."
-            )
-        return dict.fromkeys(periods, True)
 
     def _inputs(self, t: Any) -> Tensor:
         check_is_fitted(self)
@@ -269,12 +283,13 @@ class GPForecaster(SkipsGaps, RegressorMixin, Summarized):
 
     def _moments(self, prediction: Any) -> tuple[np.ndarray, np.ndarray]:
         mean, std = self._bounded(prediction.mean), self.spread_ * prediction.stddev.numpy()
-        if self.kind_ != "multiplicative":
-            return mean, std
-        return (mean := mean * np.exp(std**2 / 2)), mean * np.sqrt(np.expm1(std**2))
+        if self.kind_ == "multiplicative":  # those of a log-normal
+            mean = mean * np.exp(std**2 / 2)
+            std = mean * np.sqrt(np.expm1(std**2))
+        return mean, std
 
     def _prediction(self, t: Any) -> Any:
-        inputs = self._inputs(t)
+        inputs = self._inputs(t)  # which refuses a forecaster that is not fitted
         return self.model_.predict(inputs)
 
     def predict(self, t: Any, return_std: bool = False) -> Any:
@@ -295,11 +310,11 @@ class GPForecaster(SkipsGaps, RegressorMixin, Summarized):
     def forecast(self, horizon: Any, level: float = 0.95) -> pd.DataFrame:
         "The `mean`, `std`, `lower` and `upper` for so many steps after the series, or a duration."
         check_is_fitted(self)
-        prediction = self._prediction(times := future_times(self.clock_, self.times_, horizon))
-        columns = *self._moments(prediction), *map(self._bounded, prediction.interval(level))
-        return pd.DataFrame(
-            dict(zip(("mean", "std", "lower", "upper"), columns, strict=True)), times
-        )
+        times = future_times(self.clock_, self.times_, horizon)
+        prediction = self._prediction(times)
+        mean, std = self._moments(prediction)
+        lower, upper = map(self._bounded, prediction.interval(level))
+        return pd.DataFrame({"mean": mean, "std": std, "lower": lower, "upper": upper}, times)
 
     def components(self, t: Any = None) -> pd.DataFrame:
         "The trend, each season and the short-lived rest, at these times or the series' own."
@@ -310,20 +325,9 @@ class GPForecaster(SkipsGaps, RegressorMixin, Summarized):
     @property
     def seasons_(self) -> dict[str, float]:
         "The period of each season by name: in days for dates, and else in the unit of the times."
-        periods = [
-            part.period.item()
-            for part in self.model_.kernel.modules()
-            if isinstance(part, kernels.Season)
-        ]
-        names = {
-            round(days, 6): f"{name} season" for name, days in CALENDAR.items() if self.clock_.dated
-        }
-        return {
-            names.get(
-                round(period, 6), f"season of {period:.4g}{' days' * self.clock_.dated}"
-            ): period
-            for period in periods
-        }
+        parts = self.model_.kernel.modules()
+        periods = [part.period.item() for part in parts if isinstance(part, kernels.Season)]
+        return {_season_name(period, self.clock_.dated): period for period in periods}
 
     def summary(self) -> str:
         "The kind of model, its seasons, and how its fit went."
@@ -331,26 +335,36 @@ class GPForecaster(SkipsGaps, RegressorMixin, Summarized):
         first, last = self.clock_.times(self.times_[[0, -1]])
         seasons = ", ".join(self.seasons_) or "no season"
         data = f"{len(self.model_.X):,} values from {first} to {last}"
-        data += f", less {len(self.outliers_)} outliers" * bool(self.outliers_)
+        if self.outliers_:
+            data += f", less {len(self.outliers_)} outliers"
         return f"GPForecaster on {data}: {self.kind_}, with {seasons}.\n{self.report_}"
+
+# %% ../../nbs/api/people/06_forecaster.ipynb #b8645ca8
+def _season_name(period: float, dated: bool) -> str:
+    if not dated:
+        return f"season of {period:.4g}"
+    for name, days in CALENDAR.items():
+        if abs(period - days) < 1e-6:
+            return f"{name} season"
+    return f"season of {period:.4g} days"
 
 # %% ../../nbs/api/people/06_forecaster.ipynb #22422584
 def _components(forecaster: GPForecaster, times: pd.Index) -> pd.DataFrame:
     X, model = forecaster._inputs(times), forecaster.model_
-    means = [part(X).mean for part in model.posterior().parts().values()]
+    level, slope, *others = (part(X).mean for part in model.posterior().parts().values())
+    swings, seasons = others[:3], others[3:]
+
+    # A swing belongs to the trend if it outlasts the longest season.
     longest = max(forecaster.seasons_.values(), default=0)
-    lasting = [True, True, *(term.lengthscale >= longest for term in terms(model.kernel)[2:5])]
-    groups = {"trend": [mean for mean, lasts in zip(means, lasting, strict=False) if lasts]}
-    groups |= {
-        name: [mean] for name, mean in reversed([*zip(forecaster.seasons_, means[5:], strict=True)])
-    }
-    groups |= (
-        {}
-        if all(lasting)
-        else {"rest": [mean for mean, lasts in zip(means, lasting, strict=False) if not lasts]}
-    )
-    totals = forecaster._in_units(
-        torch.stack([torch.stack(group).sum(0) for group in groups.values()]).cumsum(0)
-    )
+    trend, rest = [level, slope], list[Tensor]()
+    for mean, term in zip(swings, terms(model.kernel)[2:5], strict=True):
+        (trend if term.lengthscale >= longest else rest).append(mean)
+    groups = {"trend": torch.stack(trend).sum(0)}
+    groups |= reversed(list(zip(forecaster.seasons_, seasons, strict=True)))
+    if rest:
+        groups["rest"] = torch.stack(rest).sum(0)
+
+    # Each column is what its group adds, in the data's units, to those before it.
+    totals = forecaster._in_units(torch.stack(list(groups.values())).cumsum(0))
     totals = {"counts": np.exp, "binary": expit}.get(forecaster.kind_, np.asarray)(totals)
     return pd.DataFrame(np.diff(totals, axis=0, prepend=0).T, times, list(groups))

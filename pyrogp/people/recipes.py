@@ -9,6 +9,7 @@ __all__ = ['CLASSES', 'CONSTANTS', 'Writer', 'OwnCodeError', 'Reader', 'check_al
 import dataclasses
 import datetime
 import inspect
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,7 @@ from ..parameterized import _learned
 from .clock import Clock
 from .tables import Column
 
-# %% ../../nbs/api/people/08_recipes.ipynb #9e6a7220
+# %% ../../nbs/api/people/08_recipes.ipynb #ea6964e1
 CLASSES: dict[str, Any] = {
     name: getattr(module, name)
     for module in (kernels, likelihoods, models)
@@ -61,6 +62,18 @@ _NAMES |= {
     if hasattr(torch.distributions, n)
 }
 
+# %% ../../nbs/api/people/08_recipes.ipynb #7cebc81b
+_signature = cache(inspect.signature)
+
+
+def _parameter_names(cls: Any) -> list[str]:
+    "Those of a constructor. Pyro's distributions pass theirs on to torch's."
+    if issubclass(cls, torch.distributions.Distribution):
+        cls = getattr(torch.distributions, cls.__name__, cls)
+    return sorted(
+        _signature(cls.__init__).parameters.keys() - {"self", "validate_args", "num_data"}
+    )
+
 # %% ../../nbs/api/people/08_recipes.ipynb #4f0657d5
 def _arguments(value: Any) -> dict[str, Any]:
     "The constructor's arguments, without the learned ones, which the state will set."
@@ -74,24 +87,12 @@ def _arguments(value: Any) -> dict[str, Any]:
         return {"*": [value.base_dist, value.reinterpreted_batch_ndims]}
     if isinstance(value, dist.Delta):
         return {"v": value.v, "log_density": value.log_density, "event_dim": value.event_dim}
-    skipped = {
-        "validate_args",
-        "num_data",
-        *(_learned(value) if hasattr(value, "_priors") else ()),
-    } - {"Xu"}
-    names = inspect.signature(type(value).__init__).parameters.keys() - skipped - {"self"}
-    if isinstance(value, torch.distributions.Distribution):
-        names = (
-            inspect.signature(
-                getattr(torch.distributions, type(value).__name__, type(value)).__init__
-            ).parameters.keys()
-            - skipped
-            - {"self"}
-        )
-    found = {name: getattr(value, name) for name in sorted(names) if hasattr(value, name)}
-    return found | (
-        {"active_dims": list(map(int, value.active_dims))} if "active_dims" in found else {}
-    )
+    learned = set(_learned(value)) - {"Xu"} if hasattr(value, "_priors") else ()
+    names = (name for name in _parameter_names(type(value)) if name not in learned)
+    found = {name: getattr(value, name) for name in names if hasattr(value, name)}
+    if "active_dims" in found:
+        found["active_dims"] = list(map(int, value.active_dims))
+    return found
 
 # %% ../../nbs/api/people/08_recipes.ipynb #c1e3f441
 class Writer:
@@ -102,49 +103,60 @@ class Writer:
         self.numbers: dict[int, tuple[int, Any]] = {}  # so that what is shared stays shared
 
     def __call__(self, value: Any) -> Any:
-        if isinstance(value, np.datetime64 | datetime.date):
-            return {"date": pd.Timestamp(value).isoformat(), "day": type(value) is datetime.date}
-        if isinstance(value, np.timedelta64 | datetime.timedelta):
-            return {"nanoseconds": pd.Timedelta(value).value}
-        if isinstance(value, pd.Interval):
-            return {"interval": self([value.left, value.right, value.closed])}
-        if isinstance(value, np.generic):
-            return self(value.item())
-        if value is None or isinstance(value, bool | int | float | str):
+        if value is None or type(value) in (bool, int, float, str):
             return value
-        if isinstance(value, list | tuple):
-            return {"list" if isinstance(value, list) else "tuple": [self(item) for item in value]}
-        if isinstance(value, dict):
-            return {"dict": [[self(key), self(item)] for key, item in value.items()]}
-        if isinstance(value, np.ndarray):
-            return {
-                "array": self(torch.tensor(value) if value.dtype.kind == "f" else list(value)),
-                "dtype": value.dtype.str,
-            }
-        if isinstance(value, np.random.RandomState):
-            return {"generator": self(value.get_state())}
-        if name := next((name for name, constant in CONSTANTS.items() if constant is value), None):
-            return {"constant": name}
-        is_new = id(value) not in self.numbers
-        number = self.numbers.setdefault(id(value), (len(self.numbers), value))[0]
-        if isinstance(value, Tensor):
-            if is_new:
-                self.tensors[str(number)] = value.detach().to(
-                    "cpu", copy=True, memory_format=torch.contiguous_format
-                )
-            return {"tensor": str(number)}
-        if type(value) not in _NAMES and not (
-            callable(value)
-            or isinstance(value, torch.distributions.Distribution | constraints.Constraint)
-        ):
-            raise ValueError(
-                f"No file can hold the {type(value).__name__} {value!r}: use text, a number or a "
-                "date in its place."
-            )
-        if type(value) not in _NAMES:
+        match value:
+            case Tensor():
+                return self._tensor(value)
+            case dict():
+                return {"dict": [[self(key), self(item)] for key, item in value.items()]}
+            case list():
+                return {"list": [self(item) for item in value]}
+            case tuple():
+                return {"tuple": [self(item) for item in value]}
+            case np.datetime64() | datetime.date():
+                is_day = type(value) is datetime.date
+                return {"date": pd.Timestamp(value).isoformat(), "day": is_day}
+            case np.timedelta64() | datetime.timedelta():
+                return {"nanoseconds": pd.Timedelta(value).value}
+            case pd.Interval():
+                return {"interval": self([value.left, value.right, value.closed])}
+            case np.generic():
+                return self(value.item())
+            case int() | float() | str():
+                return value
+            case np.ndarray():
+                items = torch.tensor(value) if value.dtype.kind == "f" else list(value)
+                return {"array": self(items), "dtype": value.dtype.str}
+            case np.random.RandomState():
+                return {"generator": self(value.get_state())}
+        return self._object(value)
+
+    def _number(self, value: Any) -> int:
+        return self.numbers.setdefault(id(value), (len(self.numbers), value))[0]
+
+    def _tensor(self, value: Tensor) -> dict[str, str]:
+        key = str(self._number(value))
+        if key not in self.tensors:
+            layout = torch.contiguous_format
+            self.tensors[key] = value.detach().to("cpu", copy=True, memory_format=layout)
+        return {"tensor": key}
+
+    def _object(self, value: Any) -> dict[str, Any]:
+        for name, constant in CONSTANTS.items():
+            if constant is value:
+                return {"constant": name}
+        number = self._number(value)
+        if type(value) in _NAMES:
+            arguments = {name: self(item) for name, item in _arguments(value).items()}
+            return {"class": _NAMES[type(value)], "number": number, "arguments": arguments}
+        is_rule = isinstance(value, torch.distributions.Distribution | constraints.Constraint)
+        if callable(value) or is_rule:
             return {"own": getattr(value, "__name__", type(value).__name__)}
-        arguments = {name: self(item) for name, item in _arguments(value).items()}
-        return {"class": _NAMES[type(value)], "number": number, "arguments": arguments}
+        raise ValueError(
+            f"No file can hold the {type(value).__name__} {value!r}: "
+            "use text, a number or a date in its place."
+        )
 
 # %% ../../nbs/api/people/08_recipes.ipynb #45a1a4ed
 class OwnCodeError(ValueError):
@@ -161,6 +173,8 @@ class Reader:
         match recipe:
             case None | bool() | int() | float() | str():
                 return recipe
+            case {"tensor": number}:
+                return self.tensors[number]
             case {"list": items}:
                 return [self(item) for item in items]
             case {"tuple": items}:
@@ -172,20 +186,18 @@ class Reader:
             case {"nanoseconds": count}:
                 return pd.Timedelta(count)
             case {"array": items, "dtype": dtype}:
-                return (
-                    np.asarray(items.numpy(), dtype)
-                    if isinstance(items := self(items), Tensor)
-                    else np.fromiter(items, dtype)
-                )
+                values = self(items)
+                if isinstance(values, Tensor):
+                    return np.asarray(values.numpy(), dtype)
+                return np.fromiter(values, dtype)
             case {"interval": parts}:
                 return pd.Interval(*self(parts))
             case {"generator": state}:
-                (generator := np.random.RandomState()).set_state(self(state))
+                generator = np.random.RandomState()
+                generator.set_state(self(state))
                 return generator
             case {"constant": name}:
                 return CONSTANTS[name]
-            case {"tensor": number}:
-                return self.tensors[number]
             case {"own": name}:
                 if like is None:
                     raise OwnCodeError(
@@ -203,18 +215,14 @@ class Reader:
         raise KeyError(str(recipe)[:50])
 
 # %% ../../nbs/api/people/08_recipes.ipynb #4340142f
+_RESTORED = {"X", "y", "jitter", "approx", "whiten", "num_neighbors"}
+
+
 def check_alike(saved: Any, given: Any, name: str = "its class") -> None:
     "Refuse two recipes that differ in more than that."
     kinds = [next(iter(recipe)) if isinstance(recipe, dict) else None for recipe in (saved, given)]
     if kinds == ["class"] * 2 and saved["class"] == given["class"]:
-        for key in saved["arguments"].keys() - {
-            "X",
-            "y",
-            "jitter",
-            "approx",
-            "whiten",
-            "num_neighbors",
-        }:
+        for key in saved["arguments"].keys() - _RESTORED:
             check_alike(saved["arguments"][key], given["arguments"].get(key), key)
     elif kinds == ["list"] * 2 and len(saved["list"]) == len(given["list"]):
         for first, second in zip(saved["list"], given["list"], strict=True):

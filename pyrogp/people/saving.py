@@ -32,7 +32,7 @@ from .estimators import GPClassifier, GPRegressor
 from .forecaster import GPForecaster
 from .recipes import OwnCodeError, Reader, Writer, check_alike
 from ..streaming import checksum
-from ..turns import unseen
+from ..turns import aside, unseen
 
 # %% ../../nbs/api/people/09_saving.ipynb #5f097cca
 VERSION = 1
@@ -63,23 +63,28 @@ def _modules(root: nn.Module) -> Iterator[tuple[str, Any]]:
 
 
 def _state(module: Any) -> dict[str, Any]:
+    "All that a module holds beside its children."
+    own = vars(module)
     parameters = {name: p for name, p in module._parameters.items() if p is not None}
+    priors = own.get("_priors", {})
+    settings = _SETTINGS if isinstance(module, Module) else {"training": "training"}
     return {
         "type": type(module).__name__,
         "parameters": parameters,
         "fixed": [name for name, p in parameters.items() if not p.requires_grad],
         "buffers": dict(module._buffers),
-        "constraints": dict(vars(module).get("_pyro_params", {})),
-        "priors": {
-            name: (prior, module._guides[name][0])
-            for name, prior in vars(module).get("_priors", {}).items()
-        },
-        "settings": {
-            key: vars(module)[name]
-            for key, name in _SETTINGS.items()
-            if name in vars(module) and (isinstance(module, Module) or key == "training")
-        },
-        "sites": vars(module).get("_kept", {}).get("sites"),
+        "constraints": dict(own.get("_pyro_params", {})),
+        "priors": {name: (prior, module._guides[name][0]) for name, prior in priors.items()},
+        "settings": {key: own[name] for key, name in settings.items() if name in own},
+        "sites": own.get("_kept", {}).get("sites"),
+    }
+
+# %% ../../nbs/api/people/09_saving.ipynb #d49b5ca3
+def _states(root: Any, write: Writer) -> dict[str, Any]:
+    modules = _modules(root) if isinstance(root, nn.Module) else ()
+    return {
+        path: {key: write(value) for key, value in _state(module).items()}
+        for path, module in modules
     }
 
 # %% ../../nbs/api/people/09_saving.ipynb #527acade
@@ -91,34 +96,45 @@ def _or_none(read: Reader, recipe: Any) -> Any:
         return None
 
 
-def _restore(module: Any, saved: dict[str, Any], read: Reader) -> None:
-    own = {
-        key: {name: _or_none(read, item) for name, item in saved[key]["dict"]}
-        for key in ("priors", "constraints")
-    }
-    state = {key: read(recipe) for key, recipe in saved.items() if key not in own}
-    for name in vars(module).get("_priors", {}).keys() - own["priors"].keys():
+def _restore_priors(module: Any, priors: dict[str, Any]) -> None:
+    for name in vars(module).get("_priors", {}).keys() - priors.keys():
         delattr(module, name)
-    for name, prior in own["priors"].items():
-        if prior is not None:
+    for name, found in priors.items():
+        if found is not None:
+            prior, family = found
             module._discard(name)
-            setattr(module, name, PyroSample(prior[0]))
-            module.autoguide(name, prior[1])
+            setattr(module, name, PyroSample(prior))
+            module.autoguide(name, family)
         elif name not in module._priors:
             raise OwnCodeError(
-                f"The prior on {name} is of a kind that no file holds: set it on an object, and "
-                "pass that as gp.load(path, into=...)."
+                f"The prior on {name} is of a kind that no file holds: "
+                "set it on an object, and pass that as gp.load(path, into=...)."
             )
-    for name, rule in own["constraints"].items():
+
+# %% ../../nbs/api/people/09_saving.ipynb #aa13bfe8
+def _restore_constraints(module: Any, rules: dict[str, Any]) -> None:
+    for name, rule in rules.items():
         if isinstance(module, Module) and rule is not None:
             module._pyro_params[name] = rule
         elif name not in module._pyro_params:
             raise OwnCodeError(
-                f"The constraint on {name} is of a kind that no file holds: pass into= an object "
-                "that has it."
+                f"The constraint on {name} is of a kind that no file holds: "
+                "pass into= an object that has it."
             )
+
+# %% ../../nbs/api/people/09_saving.ipynb #292c60f3
+def _restore(module: Any, saved: dict[str, Any], read: Reader) -> None:
+    "Put a saved state into a module."
+    priors, rules = (
+        {name: _or_none(read, recipe) for name, recipe in saved[key]["dict"]}
+        for key in ("priors", "constraints")
+    )
+    state = {key: read(saved[key]) for key in saved.keys() - {"priors", "constraints"}}
+    _restore_priors(module, priors)
+    _restore_constraints(module, rules)
     for name, value in state["parameters"].items():
-        if (p := module._parameters.get(name)) is None or isinstance(p, nn.UninitializedParameter):
+        p = module._parameters.get(name)
+        if p is None or isinstance(p, nn.UninitializedParameter):
             module._buffers.pop(name, None)
             p = module._parameters[name] = nn.Parameter(value.clone())
         p.data, p.grad = value.to(p.device, copy=True), None
@@ -128,35 +144,38 @@ def _restore(module: Any, saved: dict[str, Any], read: Reader) -> None:
     if state["sites"] is not None:
         module._kept["sites"] = state["sites"]
 
+# %% ../../nbs/api/people/09_saving.ipynb #cd236482
+def _check_shapes(path: str, network: nn.Module, parameters: dict[str, Tensor]) -> None:
+    "Refuse a network of the user's whose weights have other shapes than the saved ones."
+    for name, value in parameters.items():
+        own = network._parameters.get(name)
+        if isinstance(own, nn.UninitializedParameter):
+            continue
+        if own is None or own.shape != value.shape:
+            raise ValueError(
+                f"{path}.{name} has shape {tuple(value.shape)} in the file, and another in "
+                "`into`: build it as the saved one was built."
+            )
+
 # %% ../../nbs/api/people/09_saving.ipynb #a3933429
 def _restore_all(
     root: nn.Module, states: dict[str, Any], read: Reader, partly: bool = False
 ) -> None:
-    "Restore each module. With `partly`, some need not exist yet."
+    "Restore each module, once all are seen to match. With `partly`, some need not exist yet."
     present = dict(_modules(root))
     for path in sorted(present.keys() | states.keys()):
-        ours, theirs = (
-            type(present[path]).__name__ if path in present else None,
-            states.get(path, {}).get("type"),
-        )
-        if ours != theirs and not (partly and ours is None):
+        module = present.get(path)
+        if module is None and partly:
+            continue
+        ours = "nothing" if module is None else type(module).__name__
+        theirs = states[path]["type"] if path in states else "nothing"
+        if ours != theirs:
             raise ValueError(
-                f"The file has {theirs or 'nothing'} at {path or 'the top'!r}, but `into` has "
-                f"{ours or 'nothing'}: build it as the saved one was built."
+                f"The file has {theirs} at {path or 'the top'!r}, but `into` has {ours}: "
+                "build it as the saved one was built."
             )
-        for name, recipe in (
-            states[path]["parameters"]["dict"]
-            if ours and not isinstance(present[path], Module)
-            else []
-        ):
-            if (
-                not isinstance(p := present[path]._parameters.get(name), nn.UninitializedParameter)
-                and getattr(p, "shape", None) != read(recipe).shape
-            ):
-                raise ValueError(
-                    f"{path}.{name} has shape {tuple(read(recipe).shape)} in the file, and another "
-                    "in `into`: build it as the saved one was built."
-                )
+        if not isinstance(module, Module):
+            _check_shapes(path, present[path], read(states[path]["parameters"]))
     with unseen():
         for path, module in present.items():
             _restore(module, states[path], read)
@@ -218,71 +237,59 @@ _ESTIMATORS: dict[str, Any] = {
 
 
 def _digest(content: str, tensors: dict[str, Tensor]) -> str:
-    return str(
-        zlib.crc32(
-            json.dumps(
-                [
-                    content,
-                    [
-                        (key, checksum(tensors[key].flatten().view(torch.uint8))[2])
-                        for key in sorted(tensors)
-                    ],
-                ]
-            ).encode()
-        )
-    )
+    "A checksum of the JSON and of the bytes of every tensor."
+    sums = [(key, checksum(tensors[key].flatten().view(torch.uint8))[2]) for key in sorted(tensors)]
+    return str(zlib.crc32(json.dumps([content, sums]).encode()))
 
 
-def save(obj: Any, path: str | os.PathLike[str]) -> None:
-    "Write a kernel, a likelihood, a model, an estimator or a guide to one file."
-    write, content, root = Writer(), dict[str, Any](), obj
-    with torch.no_grad(), torch.random.fork_rng([]), unseen():
-        if isinstance(obj, GPRegressor | GPClassifier | GPForecaster):
-            fitted = {
-                name: write(value)
-                for name, value in vars(obj).items()
-                if name.endswith("_") and name != "model_"
-            }
-            content |= {"estimator": type(obj).__name__, "fitted": fitted}
-            content["options"] = {
-                name: {"recipe": write(value), "states": _states(value, write)}
-                for name, value in obj.get_params(deep=False).items()
-            }
-            root = getattr(obj, "model_", None)
-        elif not isinstance(obj, Module):
-            raise ValueError(
-                f"Cannot save a {type(obj).__name__}: pass a kernel, a likelihood, a model, an "
-                "estimator or an EasyGuide."
-            )
-        content |= {
-            "recipe": write(root),
-            "states": _states(root, write),
-            "store": write(_stored(obj) if isinstance(obj, EasyGuide) else {}),
+def _content(obj: Any, write: Writer) -> dict[str, Any]:
+    "The JSON of a file."
+    content: dict[str, Any] = {}
+    root = obj
+    if isinstance(obj, GPRegressor | GPClassifier | GPForecaster):
+        names = [name for name in vars(obj) if name.endswith("_") and name != "model_"]
+        content["estimator"] = type(obj).__name__
+        content["fitted"] = {name: write(getattr(obj, name)) for name in names}
+        content["options"] = {
+            name: {"recipe": write(value), "states": _states(value, write)}
+            for name, value in obj.get_params(deep=False).items()
         }
-    text, target = json.dumps(content), Path(path).resolve()
-    metadata = {
-        "format": "pyrogp",
-        "version": str(VERSION),
-        "checksum": _digest(text, write.tensors),
-        "content": text,
-    }
-    target.parent.stat()
+        root = getattr(obj, "model_", None)
+    elif not isinstance(obj, Module):
+        raise ValueError(
+            f"Cannot save a {type(obj).__name__}: "
+            "pass a kernel, a likelihood, a model, an estimator or an EasyGuide."
+        )
+    content["recipe"], content["states"] = write(root), _states(root, write)
+    content["store"] = write(_stored(obj) if isinstance(obj, EasyGuide) else {})
+    return content
+
+# %% ../../nbs/api/people/09_saving.ipynb #8c5b4e12
+def _write_atomically(data: bytes, target: Path) -> None:
+    target.parent.stat()  # for an error that names the folder, if there is none
     with tempfile.TemporaryDirectory(dir=target.parent) as folder:
-        with open(draft := Path(folder) / "draft", "wb") as file:
-            file.write(safetensors.torch.save(write.tensors, metadata))
+        draft = Path(folder) / "draft"
+        with draft.open("wb") as file:
+            file.write(data)
             file.flush()
             os.fsync(file.fileno())
         if target.exists():
             draft.chmod(target.stat().st_mode)
         draft.replace(target)
 
-
-def _states(root: Any, write: Writer) -> dict[str, Any]:
-    modules = _modules(root) if isinstance(root, nn.Module) else ()
-    return {
-        path: {key: write(value) for key, value in _state(module).items()}
-        for path, module in modules
+# %% ../../nbs/api/people/09_saving.ipynb #659c5a32
+def save(obj: Any, path: str | os.PathLike[str]) -> None:
+    "Write a kernel, a likelihood, a model, an estimator or a guide to one file."
+    write = Writer()
+    with aside():
+        text = json.dumps(_content(obj, write))
+    metadata = {
+        "format": "pyrogp",
+        "version": str(VERSION),
+        "checksum": _digest(text, write.tensors),
+        "content": text,
     }
+    _write_atomically(safetensors.torch.save(write.tensors, metadata), Path(path).resolve())
 
 # %% ../../nbs/api/people/09_saving.ipynb #6de0219c
 def _open(path: str | os.PathLike[str]) -> tuple[dict[str, Any], Reader]:
@@ -326,17 +333,29 @@ def _load_estimator(content: dict[str, Any], read: Reader, into: Any) -> Any:
     estimator = _ESTIMATORS[name](**found) if into is None else into
     found |= {key: read(recipe) for key, recipe in content["fitted"].items()}
     if content["recipe"] is not None:
-        found["model_"] = _built(
-            content,
-            read,
-            SimpleNamespace(
-                **{key: deepcopy(getattr(into, key, None)) for key in ("kernel", "likelihood")}
-            ),
-        )
+        own = {key: deepcopy(getattr(into, key, None)) for key in ("kernel", "likelihood")}
+        found["model_"] = _built(content, read, SimpleNamespace(**own))
     vars(estimator).update(found)
     return estimator
 
 
+def _load_into(content: dict[str, Any], read: Reader, into: Any) -> Any:
+    states = content["states"]
+    saved, given = states[""]["type"], type(into).__name__
+    if not isinstance(into, Module):
+        raise ValueError(f"The file holds a {saved}, but `into` is a {given}.")
+    if given == saved:
+        check_alike(content["recipe"], Writer()(into))
+    stored = read(content["store"])
+    _restore_all(into, states, read, partly=isinstance(into, EasyGuide))
+    if isinstance(into, EasyGuide):
+        raws = {name: raw.clone().requires_grad_() for name, (raw, _) in stored.items()}
+        rules = {name: rule for name, (_, rule) in stored.items()}
+        pyro.get_param_store().set_state({"params": raws, "constraints": rules})
+        into._on_next_call = partial(_finish_guide, states, read, stored)
+    return into
+
+# %% ../../nbs/api/people/09_saving.ipynb #2cce603d
 def load(path: str | os.PathLike[str], into: Any = None) -> Any:
     "Read what `save` wrote. What holds your own code is restored `into` an object of yours."
     content, read = _open(path)
@@ -344,28 +363,8 @@ def load(path: str | os.PathLike[str], into: Any = None) -> Any:
         with torch.inference_mode(False), torch.random.fork_rng([]), unseen():
             if "estimator" in content:
                 return _load_estimator(content, read, into)
-            if into is None:
-                return _built(content, read, None)
-            if not isinstance(into, Module):
-                raise ValueError(
-                    f"The file holds a {content['states']['']['type']}, but `into` is a "
-                    f"{type(into).__name__}."
-                )
-            if type(into).__name__ == content["states"][""]["type"]:
-                check_alike(content["recipe"], Writer()(into))
-            stored = read(content["store"])
-            _restore_all(into, content["states"], read, partly=isinstance(into, EasyGuide))
+            return _built(content, read, None) if into is None else _load_into(content, read, into)
     except (KeyError, TypeError, AttributeError) as error:
         raise ValueError(
             f"{path} holds something that this release does not know: {error}."
         ) from error
-    if isinstance(into, EasyGuide):
-        parameters = {name: raw.clone().requires_grad_() for name, (raw, _) in stored.items()}
-        pyro.get_param_store().set_state(
-            {
-                "params": parameters,
-                "constraints": {name: rule for name, (_, rule) in stored.items()},
-            }
-        )
-        into._on_next_call = partial(_finish_guide, content["states"], read, stored)
-    return into

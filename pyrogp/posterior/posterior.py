@@ -61,13 +61,11 @@ class Snapshot:
     def component(self, X: Tensor, observer: Callable[[Tensor], Likelihood]) -> Component:
         held = Held(X)  # samples are drawn later, when the caller may have changed it
         loc, var = self.belief(X)
-        few = loc.shape[-1] <= 4096  # enough for an exact joint sample
-        return Component(
-            self.with_mean(loc, X),
-            var,
-            observer(loc),
-            lambda n: self.functions(n, few, once=True)(held.get()),
-        )
+
+        def draw(count: int) -> Tensor:
+            return self.functions(count, exact=loc.shape[-1] <= 4096, once=True)(held.get())
+
+        return Component(self.with_mean(loc, X), var, observer(loc), draw)
 
     def new_noise(self, given: Any, like: Tensor) -> Tensor:
         if not isinstance(self.likelihood, Gaussian):
@@ -78,9 +76,8 @@ class Snapshot:
 
     def observer(self, noise: Any, loc: Tensor) -> Likelihood:
         "The likelihood of new observations."
-        if noise is None and not (
-            isinstance(self.likelihood, Gaussian) and self.likelihood.variance.dim()
-        ):
+        has_several = isinstance(self.likelihood, Gaussian) and self.likelihood.variance.dim()
+        if noise is None and not has_several:
             return self.likelihood
         return known_noise(self.new_noise(noise, loc))
 
@@ -124,11 +121,8 @@ def _updated(old: Snapshot, X: Any, y: Any, noise: Any) -> Snapshot:
     if (old.noise is None and old.absorb is None) or old.y is None:
         raise ValueError("Only a regression model has a closed-form update: use set_data and fit.")
     X, axis = old.as_new_inputs(X).detach().clone(), batch_dims(old.belief.kernel, old.X)
-    y = (
-        as_targets(y, old.y.shape[:-1] + X.shape[axis : axis + 1], "ynew", exact=True)
-        .detach()
-        .to(X)
-    )
+    shape = (*old.y.shape[:-1], X.shape[axis])
+    y = as_targets(y, shape, "ynew", exact=True).detach().to(X)
     if old.absorb is not None and noise is None:
         return replace(old, belief=old.absorb(old.belief, X, y))
     noise, residual = old.new_noise(noise, y), y - old.with_mean(torch.zeros_like(y), X)
@@ -156,11 +150,8 @@ def _updated(old: Snapshot, X: Any, y: Any, noise: Any) -> Snapshot:
 def _left_out(of: Snapshot) -> Component:
     if not isinstance(of.belief, Conditional):
         loc, var, own = of.belief.left_out()
-        return _apart(
-            of.with_mean(loc, of.belief.inputs()),
-            var,
-            of.likelihood if of.noise is None else known_noise(own),
-        )
+        likelihood = of.likelihood if of.noise is None else known_noise(own)
+        return _apart(of.with_mean(loc, of.belief.inputs()), var, likelihood)
     X, y, noise = of.X, of.y, of.noise
     if y is None or (noise is None and of.belief.S is None):
         raise ValueError("Leaving one out needs targets, and a posterior that is not an MCMC draw.")

@@ -39,14 +39,12 @@ def _pointwise(component: Component, method: str, y: Tensor | None = None) -> Te
 
     def at(points: slice) -> Tensor:
         m, v = cut(loc, points, -1), cut(var, points, -1)
-        result = (
-            function(m, v)
-            if y is None
-            else likelihood.where_seen(function, m, v, cut(y, points, -1))
-        )
-        return (
-            torch.stack(torch.broadcast_tensors(*result)) if isinstance(result, tuple) else result
-        )
+        if y is not None:
+            return likelihood.where_seen(function, m, v, cut(y, points, -1))
+        result = function(m, v)
+        if isinstance(result, tuple):
+            return torch.stack(torch.broadcast_tensors(*result))
+        return result
 
     count = loc.shape[-1]
     if isinstance(likelihood, Gaussian) or (loc.numel() <= 512 and y is None):
@@ -175,12 +173,10 @@ class Prediction(_Summaries):
         for (_, _, likelihood, draw), count in share_out(self.components, shape.numel()):
             given_f = likelihood.distribution(draw(count))
             samples.append(given_f.rsample() if given_f.has_rsample else given_f.sample())
-        shuffled = (
-            samples[0]
-            if len(samples) == 1
-            else torch.cat(samples)[torch.randperm(shape.numel(), device=samples[0].device)]
-        )
-        return shuffled.reshape(shape + self.batch_shape)
+        joined = samples[0]
+        if len(samples) > 1:
+            joined = torch.cat(samples)[torch.randperm(shape.numel(), device=joined.device)]
+        return joined.reshape(shape + self.batch_shape)
 
     def __repr__(self) -> str:
         return f"Prediction(shape={tuple(self.batch_shape)}, components={len(self.components)})"
@@ -190,9 +186,7 @@ def share_out(components: list[Any], count: int) -> Iterator[tuple[Any, int]]:
     "Give each of `count` samples to a component at random, and say how many each got."
     if count < 1:
         raise ValueError(f"Asked for {count} samples: ask for at least one.")
-    counts = (
-        [count]
-        if len(components) == 1
-        else torch.randint(len(components), (count,), device="cpu").bincount().tolist()
-    )
+    counts = [count]
+    if len(components) > 1:
+        counts = torch.randint(len(components), (count,), device="cpu").bincount().tolist()
     return ((component, n) for component, n in zip(components, counts, strict=False) if n)

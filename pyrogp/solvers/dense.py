@@ -80,11 +80,8 @@ class _LogDensity(torch.autograd.Function):
         if torch.is_grad_enabled() or ctx.holds is None:
             plain = partial(_plain_log_density, gram, ctx.options)
             with torch.enable_grad():
-                return (
-                    None,
-                    None,
-                    *differentiate_plainly(plain, [r, noise, *tensors], wanted, upstream),
-                )
+                found = differentiate_plainly(plain, [r, noise, *tensors], wanted, upstream)
+            return None, None, *found
         weights = upstream.unsqueeze(-2)
         weighted = alpha * weights
         to_r = -weighted if wanted[0] else None
@@ -99,9 +96,8 @@ class _LogDensity(torch.autograd.Function):
         def G(rows: slice, columns: slice) -> Tensor:
             left, right = cut(weighted, rows, -2), cut(alpha, columns, -2).mT
             block = left * right if alpha.shape[-1] == 1 else left @ right
-            block.addcmul_(
-                cut(cut(matrix, rows, -2), columns, -1), total, value=-ctx.options.share
-            )  # 2G
+            inverse = cut(cut(matrix, rows, -2), columns, -1)
+            block.addcmul_(inverse, total, value=-ctx.options.share)  # 2G
             to_noise.append(_fold(block, rows, ctx.level).clone())
             return block
 
@@ -196,13 +192,8 @@ class _Factor(torch.autograd.Function):
         (L, *tensors), wanted = ctx.saved_tensors, ctx.needs_input_grad[2:]
         gram = ctx.gram.on(tensors)
         if torch.is_grad_enabled():
-            return (
-                None,
-                None,
-                *differentiate_plainly(
-                    partial(_plain_factor, gram, ctx.jitter), tensors, wanted, to_L
-                ),
-            )
+            plain = partial(_plain_factor, gram, ctx.jitter)
+            return None, None, *differentiate_plainly(plain, tensors, wanted, to_L)
         twice = twice_matrix_gradient(L, to_L)
 
         def G(rows: slice, columns: slice) -> Tensor:

@@ -53,9 +53,8 @@ class _Variances(torch.autograd.Function):
         if torch.is_grad_enabled():
             return tuple(differentiate_plainly(_plain_variances, (L, S), ctx.needs_input_grad, g))
         to_R = R * (2 * g).unsqueeze(-1)
-        return lower_product(to_R, S.mT, "lower").tril_(), lower_product(
-            L.mT, to_R, "upper"
-        ).tril_()
+        to_L, to_S = lower_product(to_R, S.mT, "lower"), lower_product(L.mT, to_R, "upper")
+        return to_L.tril_(), to_S.tril_()
 
 # %% ../../nbs/api/solvers/04_divergence.ipynb #42f4162b
 def coloured_variances(L: Tensor, S: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ __all__ = ['sort_order', 'Filtered', 'filtered', 'dense_system', 'plain_gradient
 import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -26,24 +26,26 @@ from .natural import Regressed
 # %% ../../nbs/api/solvers/06_kalman.ipynb #114411ea
 def sort_order(t: np.ndarray, hint: np.ndarray | None = None) -> np.ndarray:
     "For each row of times its permutation, which is empty if all are in order. Tries `hint` first."
-    if (t[:, 1:] >= t[:, :-1]).all():
+
+    def is_sorted(t: np.ndarray) -> bool:
+        return bool((t[:, 1:] >= t[:, :-1]).all())
+
+    if is_sorted(t):
         return np.empty((len(t), 0), np.intp)
-    if (
-        hint is not None
-        and hint.shape == t.shape
-        and not sort_order(np.take_along_axis(t, hint, 1)).size
-    ):
+    if hint is not None and hint.shape == t.shape and is_sorted(np.take_along_axis(t, hint, 1)):
         return hint
     return np.argsort(t, 1, kind="stable")
 
 # %% ../../nbs/api/solvers/06_kalman.ipynb #bba56c75
 def _rows(tensor: Tensor, own: int, leading: torch.Size) -> np.ndarray:
     "An array with `own` axes after one for the series. Series i reads row i modulo their number."
-    array = np.atleast_1d(tensor.numpy(force=True))
+    array = np.ascontiguousarray(tensor.numpy(force=True), np.float64)
+    if array.ndim == own:
+        return array[None]
     ahead, tail = array.shape[:-own], array.shape[-own:]
     if math.prod(ahead) > 1 and ahead != leading[-len(ahead) :]:
         array, ahead = np.broadcast_to(array, leading + tail).copy(), leading
-    return np.ascontiguousarray(array, np.float64).reshape(math.prod(ahead), *tail)
+    return array.reshape(math.prod(ahead), *tail)
 
 
 def _in_threads(job: Callable[[range], Any], count: int, work: int) -> list[Any]:
@@ -56,6 +58,7 @@ def _in_threads(job: Callable[[range], Any], count: int, work: int) -> list[Any]
 
 _NONE, _NO_ROWS, _NO_SLOPES = np.empty(0), np.empty((0, 0)), np.empty((0, 0, 0))
 _NO_SUMS = 0.0, _NONE, _NONE, _NO_ROWS, _NO_ROWS, _NONE
+_ON_HOST = torch.from_numpy(_NONE)
 
 # %% ../../nbs/api/solvers/06_kalman.ipynb #c3796247
 class Filtered:
@@ -72,61 +75,48 @@ class Filtered:
     ) -> None:
         from pyrogp.native import kalman
 
-        self.shape, size, leading = y.shape, len(form.depths), y.shape[:-1]
+        self.shape, leading = y.shape, y.shape[:-1]
         self.arrays = [_rows(part, 1, leading) for part in (form.t, y, noise, form.white)]
         self.arrays += [_rows(part, 2, leading) for part in (form.h, form.g)]
         self.order = sort_order(self.arrays[0], order)
         self.shared = _rows(form.rates, 1, leading)[0], np.array(form.depths)
-        self.fixed, (series, count), width = (
-            (0,) * size * (size <= 4),
-            self.arrays[1].shape,
-            size * size + 3 * size + 4,
-        )
-        self.work = series * count * width
-        kept = backward and self.work <= 2**24
-        self.chunk = max(
-            1,
-            count
-            if kept or not backward
-            else min(count, max(2**15 // width, math.isqrt(count) // 2)),
-        )
-        chunks = -(-count // self.chunk)
-        check_memory(
-            series * (chunks + 1) * width,
-            y.new_empty(0, dtype=torch.float64, device="cpu"),
-            f"A state of size {size}",
-            "use a simpler kernel",
-        )
-        self.tapes, self.starts = (
-            np.empty((series, count * kept, width)),
-            np.zeros((series, chunks + 1, width)),
-        )
-        self.starts[:, 0, -1] = math.inf  # so that the first gap is zero
+        self._allocate(len(form.depths), backward)
         if start is not None:
             self.starts[:, 0] = start
-        self.values, self.log_determinants = np.empty((2, series))
 
         def job(rows: range) -> None:
             for i in rows:
                 squares, logs, seen, excess = kalman.forward(*self._series(i, self.tapes[i]))
-                self.log_determinants[i] = logs
-                self.values[i] = (
-                    math.nan if excess else -(squares + logs + seen * math.log(2 * math.pi)) / 2
-                )
+                value = -(squares + logs + seen * math.log(2 * math.pi)) / 2
+                self.values[i], self.log_determinants[i] = math.nan if excess else value, logs
 
-        _in_threads(job, series, self.work)
+        _in_threads(job, len(self.values), self.work)
         self.valid, self.end = bool(np.isfinite(self.values).all()), self.starts[:, -1].copy()
 
-    def _series(self, i: int, tape: np.ndarray) -> tuple[Any, ...]:
-        own = (array[i % len(array)] for array in (self.order, *self.arrays))
-        return (
-            self.fixed,
-            (*own, *self.shared),
-            self.chunk,
-            self.starts[i],
-            tape,
-            np.empty(5 * tape.shape[1]),
+    def _allocate(self, size: int, backward: bool) -> None:
+        "Make room for a record at every point if they fit, and else at the start of each chunk."
+        self.fixed = (0,) * size if size <= 4 else ()  # numba compiles for the length of a tuple
+        series, count = self.arrays[1].shape
+        width = size * size + 3 * size + 4  # of a record
+        self.work = series * count * width
+        taped = backward and self.work <= 2**24
+        self.chunk = max(1, count)
+        if backward and not taped:
+            self.chunk = min(count, max(1, 2**15 // width, math.isqrt(count) // 2))
+        records = -(-count // self.chunk) + 1
+        check_memory(
+            series * records * width, _ON_HOST, f"A state of size {size}", "simplify the kernel"
         )
+        self.tapes = np.empty((series, count if taped else 0, width))
+        self.starts = np.zeros((series, records, width))
+        self.starts[:, 0, -1] = math.inf  # so that the first gap is zero
+        self.values, self.log_determinants = np.empty((2, series))
+
+    def _series(self, i: int, tape: np.ndarray) -> tuple[Any, ...]:
+        "The arguments that both passes take, for series i."
+        own = [array[i % len(array)] for array in (self.order, *self.arrays)]
+        scratch = np.empty(5 * tape.shape[1])
+        return self.fixed, (*own, *self.shared), self.chunk, self.starts[i], tape, scratch
 
     def _backward(
         self,
@@ -165,35 +155,23 @@ class Filtered:
             self._backward(i, _NO_ROWS, _NO_SUMS, slopes=own)
         return torch.from_numpy(slopes).view(*self.shape[:-1], *slopes.shape[1:]).movedim(-2, 0)
 
-    def gradients(self, weights: np.ndarray, to_y: bool) -> list[np.ndarray]:
+    def gradients(self, weights: np.ndarray, wants_y: bool) -> list[np.ndarray]:
         "The gradients of the weighted log densities to y, the diagonal, h, g and the rates."
         _, y, noise, white, h, _ = self.arrays
-        own = (
-            np.empty((len(y), y.shape[1] * to_y)),
-            np.zeros((len(y), max(noise.shape[1], white.shape[1]))),
-        )
+        to_y = np.empty((len(y), y.shape[1] if wants_y else 0))
+        to_diagonal = np.zeros((len(y), max(noise.shape[1], white.shape[1])))
 
         def job(rows: range) -> list[np.ndarray]:
+            "The sums that the series share, of which each thread needs its own."
             to_h, to_g, to_rates = np.zeros(h.shape), np.zeros(h.shape), np.zeros(h.shape[-1])
             for i in rows:
-                sums = (
-                    weights[i],
-                    own[0][i],
-                    own[1][i],
-                    to_h[i % len(h)],
-                    to_g[i % len(h)],
-                    to_rates,
-                )
+                j = i % len(h)
+                sums = weights[i], to_y[i], to_diagonal[i], to_h[j], to_g[j], to_rates
                 self._backward(i, _NO_ROWS, sums)
             return [to_h, to_g, to_rates]
 
-        return [
-            *own,
-            *(
-                sum(parts[1:], parts[0])
-                for parts in zip(*_in_threads(job, len(y), self.work), strict=True)
-            ),
-        ]
+        by_thread = zip(*_in_threads(job, len(y), self.work), strict=True)
+        return [to_y, to_diagonal, *(reduce(np.add, parts) for parts in by_thread)]
 
 # %% ../../nbs/api/solvers/06_kalman.ipynb #e80a74a6
 def filtered(
@@ -222,14 +200,9 @@ def filtered(
 # %% ../../nbs/api/solvers/06_kalman.ipynb #7be18f95
 def dense_system(form: Form, noise: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     "K; then C and y with the missing points made inert; and which points are seen."
-    count = y.shape[-1]
+    count, matrices = y.shape[-1], 6 + 4 * len(form.depths)
     job = f"This derivative takes a dense matrix of {count:,} points, which"
-    check_memory(
-        (6 + 4 * len(form.depths)) * y.numel() * count,
-        y,
-        job,
-        "use torch.no_grad(), or fewer points",
-    )
+    check_memory(matrices * y.numel() * count, y, job, "use torch.no_grad(), or fewer points")
     K, seen = covariance(form), ~y.isnan()
     C = K * (seen.unsqueeze(-1) & seen.unsqueeze(-2)) + torch.where(seen, noise, 1).diag_embed()
     return K, C, torch.where(seen, y, 0), seen
@@ -255,38 +228,35 @@ class _LogDensity(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, run: Filtered, depths: tuple[int, ...], *inputs: Tensor) -> Tensor:
         ctx.run, ctx.depths = run, depths
-        ctx.save_for_backward(*inputs)
-        return torch.tensor(run.values.reshape(run.shape[:-1]), device=inputs[1].device)
+        ctx.save_for_backward(*inputs)  # the noise, y, and the tensors of the form
+        return torch.from_numpy(run.values.reshape(run.shape[:-1]).copy()).to(inputs[1].device)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> Any:
-        inputs, wanted, run = ctx.saved_tensors, ctx.needs_input_grad[2:], ctx.run
-        if torch.is_grad_enabled() or wanted[2]:
-            return (
-                None,
-                None,
-                *plain_gradients(partial(_plain_log_density, ctx.depths), inputs, wanted, upstream),
-            )
-        to_y, diagonal, to_h, to_g, to_rates = run.gradients(
-            upstream.numpy(force=True).ravel(), wanted[1]
+        inputs, wanted = ctx.saved_tensors, ctx.needs_input_grad[2:]
+        _, wants_y, wants_t, *_ = wanted
+        if torch.is_grad_enabled() or wants_t:
+            plain = partial(_plain_log_density, ctx.depths)
+            return None, None, *plain_gradients(plain, inputs, wanted, upstream)
+        _, y, _, h, g, _, _ = inputs
+        weights = upstream.numpy(force=True).ravel()
+        to_y, diagonal, to_h, to_g, to_rates = ctx.run.gradients(weights, wants_y)
+        to_y, diagonal = (a.reshape(*y.shape[:-1], a.shape[-1]) for a in (to_y, diagonal))
+        arrays = (
+            diagonal,
+            to_y,
+            None,
+            to_h.reshape(h.shape),
+            to_g.reshape(g.shape),
+            diagonal,
+            to_rates,
         )
-        found, (noise, y, _, h, g, _, rates) = [], inputs
-        shapes = (
-            (*y.shape[:-1], -1),
-            y.shape,
-            (),
-            h.shape,
-            g.shape,
-            (*y.shape[:-1], -1),
-            rates.shape,
+        pairs = zip(arrays, wanted, strict=True)
+        return (
+            None,
+            None,
+            *(torch.from_numpy(a).to(y.device) if want else None for a, want in pairs),
         )
-        for array, shape, want in zip(
-            (diagonal, to_y, _NONE, to_h, to_g, diagonal, to_rates), shapes, wanted, strict=True
-        ):
-            found.append(
-                torch.from_numpy(np.reshape(array, shape)).to(noise.device) if want else None
-            )
-        return None, None, *found
 
 # %% ../../nbs/api/solvers/06_kalman.ipynb #910f377a
 def log_density(
@@ -321,7 +291,5 @@ def regress_sites(form: Form, sites: Tensor, **options: Any) -> Regressed | None
     loc, var, alpha, _ = run.smooth().to(sites.device)
     var = var.clamp(min=0)
     logs = noise.abs().log_().masked_fill_(y.isnan(), 0)
-    divergence = (alpha * loc).addcmul_(sites[0], var, value=-1).sub_(
-        logs
-    ).sum().item() + run.log_determinants.sum()
-    return Regressed(loc, var, divergence / 2, run.order)
+    terms = (alpha * loc).addcmul_(sites[0], var, value=-1).sub_(logs)
+    return Regressed(loc, var, (terms.sum().item() + run.log_determinants.sum()) / 2, run.order)

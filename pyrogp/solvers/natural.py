@@ -130,9 +130,8 @@ def regress_whitened(
         locs.append((T.mT @ z.to(A)).squeeze(-1))
         variances.append((T * T).sum(-2))
     loc, var = torch.cat(locs, -1), torch.cat(variances, -1)
-    divergence = (mean.square().sum() - summed((w * var).sum())[0]) / 2 + R.diagonal(
-        0, -2, -1
-    ).log().sum()
+    (trace,) = summed((w * var).sum())
+    divergence = (mean.square().sum() - trace) / 2 + R.diagonal(0, -2, -1).log().sum()
     return Regressed(loc, var, divergence.item(), (mean.squeeze(-1), B))
 
 # %% ../../nbs/api/solvers/03_natural.ipynb #64af55bb
