@@ -1,5 +1,6 @@
 """Each model through each way of calling it, at sizes that nothing was tuned on."""
 
+import compileall
 import subprocess
 import sys
 import tempfile
@@ -30,6 +31,12 @@ SIZES = {
     "variational": ((37, 0), (600, 0)),
     "sparse variational": ((170, 11), (7000, 130)),
 }
+CLASSES = {
+    "exact": "GPRegression",
+    "sparse": "SparseGPRegression",
+    "variational": "VariationalGP",
+    "sparse variational": "VariationalSparseGP",
+}
 WAYS = ("train", "SVI.step", "NUTS gradient", "model(Xnew)", "predict", "sample")
 
 
@@ -40,87 +47,73 @@ def own_matrix(X: Tensor, Z: Tensor, variance: Tensor, lengthscale: Tensor) -> T
 def kernel_of(gp: ModuleType, kind: str) -> Any:
     class Own(gp.kernels.Isotropy):
         def forward(self, X: Tensor, Z: Tensor | None = None, diag: bool = False) -> Tensor:
-            return (
-                self._diag(X)
-                if diag
-                else own_matrix(X, X if Z is None else Z, self.variance, self.lengthscale)
-            )
+            if diag:
+                return self._diag(X)
+            return own_matrix(X, X if Z is None else Z, self.variance, self.lengthscale)
 
     k = gp.kernels
     return Own(3) if kind == "own" else k.Sum(k.Product(k.RBF(3), k.Matern32(3)), k.Linear(3))
 
 
 def gpytorch_kernel(kind: str) -> Any:
-    class Own(gpytorch.kernels.Kernel):
+    k = gpytorch.kernels
+
+    class Own(k.Kernel):
         has_lengthscale = True
 
         def forward(self, X: Tensor, Z: Tensor, diag: bool = False, **_: Any) -> Tensor:
-            return (
-                X.new_ones(X.shape[:-1])
-                if diag
-                else own_matrix(X, Z, X.new_ones(()), self.lengthscale.squeeze())
-            )
+            if diag:
+                return X.new_ones(X.shape[:-1])
+            return own_matrix(X, Z, X.new_ones(()), self.lengthscale.squeeze())
 
-    k = gpytorch.kernels
-    return (
-        k.ScaleKernel(Own())
-        if kind == "own"
-        else k.ScaleKernel(k.RBFKernel() * k.MaternKernel(1.5)) + k.LinearKernel()
-    )
+    if kind == "own":
+        return k.ScaleKernel(Own())
+    return k.ScaleKernel(k.RBFKernel() * k.MaternKernel(1.5)) + k.LinearKernel()
+
+
+def model_of(gp: ModuleType, name: str, kind: str, size: int, inducing: int) -> Any:
+    X, y = peers.simulate(size, 3)
+    more = [X[:inducing].clone()] if inducing else []
+    if "variational" in name:
+        y, more = (y > 0).to(y), [*more, gp.likelihoods.Binary()]
+    jitter = 1e-6 if X.dtype == torch.float64 else 1e-4  # with less, Pyro fails in float32
+    return getattr(gp.models, CLASSES[name])(X, y, kernel_of(gp, kind), *more, jitter=jitter)
+
+
+@torch.no_grad()
+def ask_pyro(model: Any, way: str, Xnew: Tensor) -> Any:
+    """What stands for `predict` and for sampling there."""
+    if way == "sample":
+        loc, cov = model(Xnew, full_cov=True)
+        cov = cov + 1e-3 * torch.eye(len(Xnew))
+        return dist.MultivariateNormal(loc, cov, validate_args=False).sample((20,))
+    if "likelihood" in model._modules:
+        return model.likelihood(*model(Xnew))
+    return model(Xnew, noiseless=False)
 
 
 def pyro_style(library: str, name: str, way: str, kind: str, size: int, inducing: int) -> Job:
     pyro.clear_param_store()
-    gp, (X, y), Xnew = peers.PYRO_STYLE[library], peers.simulate(size, 3), peers.simulate(90, 3)[0]
-    more = [X[:inducing].clone()] * bool(inducing) + [gp.likelihoods.Binary()] * (
-        "variational" in name
-    )
-    build = {
-        "exact": "GPRegression",
-        "sparse": "SparseGPRegression",
-        "variational": "VariationalGP",
-    }.get(name, "VariationalSparseGP")
-    jitter = 1e-6 if X.dtype == torch.float64 else 1e-4  # with less, Pyro fails in float32
-    model = getattr(gp.models, build)(
-        X, (y > 0).to(y) if "variational" in name else y, kernel_of(gp, kind), *more, jitter=jitter
-    )
+    gp = peers.PYRO_STYLE[library]
+    model, Xnew = model_of(gp, name, kind, size, inducing), peers.simulate(90, 3)[0]
     if way == "train":
         return partial(gp.util.train, model, num_steps=10)
     if way == "SVI.step":
-        return SVI(
-            model.model, model.guide, pyro.optim.Adam({"lr": 0.01}), TraceMeanField_ELBO()
-        ).step
+        optimizer = pyro.optim.Adam({"lr": 0.01})
+        return SVI(model.model, model.guide, optimizer, TraceMeanField_ELBO()).step
     if way == "NUTS gradient":
-        model.noise = PyroSample(dist.LogNormal(0.0, 1.0))
-        (model.kernel if kind == "own" else model.kernel.kern0.kern0).lengthscale = PyroSample(
-            dist.LogNormal(0.0, 1.0)
-        )
+        first = model.kernel if kind == "own" else model.kernel.kern0.kern0
+        model.noise = first.lengthscale = PyroSample(dist.LogNormal(0.0, 1.0))
         start, potential, *_ = initialize_model(model.model)
         return partial(potential_grad, potential, start)
     if way == "model(Xnew)":
         return partial(model, Xnew)
-    if library == "pyrogp":
-        posterior = model.posterior()
-        return (
-            (lambda: model.predict(Xnew).mean)
-            if way == "predict"
-            else (lambda: posterior(Xnew).sample((20,)))
-        )
-
-    @torch.no_grad()
-    def ask() -> Any:
-        if way == "predict":
-            return (
-                model.likelihood(*model(Xnew))
-                if "variational" in name
-                else model(Xnew, noiseless=False)
-            )
-        loc, cov = model(Xnew, full_cov=True)
-        return dist.MultivariateNormal(loc, cov + 1e-3 * torch.eye(90), validate_args=False).sample(
-            (20,)
-        )
-
-    return ask
+    if library == "Pyro":
+        return partial(ask_pyro, model, way, Xnew)
+    if way == "predict":
+        return lambda: model.predict(Xnew).mean
+    posterior = model.posterior()
+    return lambda: posterior(Xnew).sample((20,))
 
 
 def in_gpytorch(name: str, way: str, kind: str, size: int, inducing: int) -> Job:
@@ -161,10 +154,8 @@ def every_way() -> Iterator[Row]:
     for (i, name), (j, way), large in product(enumerate(SIZES), enumerate(WAYS), (0, 1)):
         if way == "NUTS gradient" and "variational" in name:
             continue  # Pyro's model ignores the sampled values, so it does another job
-        dtype, kind = (
-            ("float32", "float64")[(large + i) % 2],
-            ("own", "composite")[(large + j + i // 2) % 2],
-        )
+        dtype = ("float32", "float64")[(large + i) % 2]
+        kind = ("own", "composite")[(large + j + i // 2) % 2]
         case = name, way, kind, *SIZES[name][large]
         makers = {library: partial(pyro_style, library, *case) for library in peers.PYRO_STYLE}
         if way in ("train", "predict", "sample"):
@@ -229,35 +220,20 @@ def round_trip(library: str, size: int) -> Job:
 
 
 def importing(module: str) -> Job:
+    compileall.compile_dir(pyrogp.__path__[0], quiet=1)  # as pip did for Pyro
     return partial(subprocess.run, [sys.executable, "-c", f"import {module}"], check=True)
 
 
 def other_ways() -> Iterator[Row]:
     for size in (700, 230_000):
-        ours = race({"pyrogp": partial(series.stepping, "pyrogp", size, 1, 10)}, 10)
-        yield Row(
-            f"state space, train: N={size:,}",
-            ours | race({"tinygp": partial(in_jax, "tinygp", size)}),
-            2,
-        )
+        times = race({"pyrogp": partial(series.stepping, "pyrogp", size, 1, 10)}, 10)
+        times |= race({"tinygp": partial(in_jax, "tinygp", size)})
+        yield Row(f"state space, train: N={size:,}", times, 2)
     for size in (37, 1300):
-        yield Row(
-            f"exact, NUTS gradient: N={size:,}",
-            race(
-                {"pyrogp": partial(nuts_on_rbf, size), "NumPyro": partial(in_jax, "NumPyro", size)}
-            ),
-            2,
-        )
+        makers = {"pyrogp": partial(nuts_on_rbf, size), "NumPyro": partial(in_jax, "NumPyro", size)}
+        yield Row(f"exact, NUTS gradient: N={size:,}", race(makers), 2)
     for size in (37, 9000):
-        yield Row(
-            f"save and load: N={size:,}",
-            race({key: partial(round_trip, key, size) for key in peers.PYRO_STYLE}),
-            1,
-        )
-    yield Row(
-        "import",
-        race(
-            {"pyrogp": partial(importing, "pyrogp"), "Pyro": partial(importing, "pyro.contrib.gp")}
-        ),
-        1,
-    )
+        makers = {library: partial(round_trip, library, size) for library in peers.PYRO_STYLE}
+        yield Row(f"save and load: N={size:,}", race(makers), 1)
+    makers = {"pyrogp": partial(importing, "pyrogp"), "Pyro": partial(importing, "pyro.contrib.gp")}
+    yield Row("import", race(makers), 1)

@@ -57,15 +57,12 @@ def _by_loop(
 
     arrays = as_array(X), as_array(Z), as_array(lengthscale).reshape(-1)
     r2, many = X.new_empty(*X.shape[:-1], Z.shape[-2]), X.dim() == 3
-    (loops.square_distances if many else loops.square_distance)(
-        *arrays, r2.numpy(), _floor(r2) * rooted
-    )
+    fill = loops.square_distances if many else loops.square_distance
+    pull = loops.pull_backs if many else loops.pull_back
+    fill(*arrays, r2.numpy(), _floor(r2) if rooted else 0.0)
 
     def pullback(H: Tensor, wanted: Sequence[bool]) -> Gradients:
-        *to_inputs, to_scale = (loops.pull_backs if many else loops.pull_back)(
-            *arrays, as_array(H), wanted[0] or wanted[1]
-        )
-        gradients = zip((*to_inputs, to_scale), wanted, strict=True)
+        gradients = zip(pull(*arrays, as_array(H), wanted[0] or wanted[1]), wanted, strict=True)
         return [torch.from_numpy(gradient) if want else None for gradient, want in gradients]
 
     return r2, pullback
@@ -129,14 +126,9 @@ def distance(
     "r², or if `rooted` r, and half the pullback of r², which may overwrite H."
     width, pairs = X.shape[-1], X.shape[-2] * Z.shape[-2]
     small = pairs * width <= 2**17
-    many = (
-        X.dim() == 3 and len(X) == len(Z) > 0 and lengthscale.dim() <= 1
-    )  # sets under one lengthscale
-    if (
-        is_native(X[0] if many else X)
-        and not torch.is_grad_enabled()
-        and (width <= 12 or small or many)
-    ):
+    are_sets = X.dim() == 3 and len(X) == len(Z) > 0 and lengthscale.dim() <= 1
+    can_loop = is_native(X[0] if are_sets else X) and not torch.is_grad_enabled()
+    if can_loop and (width <= 12 or small or are_sets):
         return _by_loop(X, Z, lengthscale, rooted)
     plain = width <= 3 or small or X.dim() > 2 or is_transformed()
     r2, pullback = (_by_differences if plain else _by_products)(X, Z, lengthscale)

@@ -116,7 +116,8 @@ class VecchiaGP(Regression):
 
     def _check_data(self, X: Tensor, y: Tensor | None) -> None:
         super()._check_data(X, y)
-        if self._axis_of(X) > 0 or getattr(self.kernel, "latent_shape", ()):
+        several = getattr(self.kernel, "latent_shape", ())
+        if self._axis_of(X) or several:
             raise ValueError(
                 "VecchiaGP takes one set of points and one kernel: build a model for each."
             )
@@ -187,13 +188,14 @@ class VecchiaGP(Regression):
             return True
 
         def refine() -> bool:
+            "Find the neighbours again: up to four times for the sample, and then thrice for all."
             nonlocal most, rounds
             rounds += 1
-            if most < math.inf and (rounds > 4 or not self._follow(self._targets(), most)):
-                most, rounds = math.inf, 0
-            elif most < math.inf:
-                return True
-            return rounds < 3 and self._follow(self._targets(), most)
+            if most < math.inf:
+                if rounds <= 4 and self._follow(self._targets(), most):
+                    return True
+                most, rounds = math.inf, 1
+            return rounds <= 3 and self._follow(self._targets(), most)
 
         self._held = True
         try:

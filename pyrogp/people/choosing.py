@@ -27,24 +27,27 @@ def default_kernel(X: Tensor, bounded: bool) -> kernels.Kernel:
     "A kernel for standardized columns. With `bounded`, its variance has a prior too."
     width, varying, one = X.shape[1], max(1, int(X.any(0).sum())), X.new_ones(())
     kernel = kernels.Matern52(width, lengthscale=X.new_ones(width))
-    # The most probable value of a log-normal lies σ² below its μ, in the logarithm.
-    priors = {"lengthscale": (math.log(2 * varying**0.5), 1.5)} | (
-        {"variance": (2.0, 2.0)} if bounded else {}
-    )
+    priors = {"lengthscale": (math.log(2 * varying**0.5), 1.5)}
+    if bounded:
+        priors["variance"] = 2.0, 2.0
     for name, (mode, spread) in priors.items():
+        # The most probable value of a log-normal lies σ² below its μ, in the logarithm.
         setattr(kernel, name, PyroSample(dist.LogNormal(one * (mode + spread**2), one * spread)))
         setattr(kernel, name, one)  # which leaves the start to `fit`
     return kernel
 
 # %% ../../nbs/api/people/02_choosing.ipynb #cfde815d
 def _large_regression(X: Tensor, y: Tensor, kernel: Any, noise: Any) -> tuple[Any, FitReport]:
-    near = models.VecchiaGP(X, y, kernel, noise, num_neighbors=30)
-    report = fit(near.fix("noise") if noise is not None else near)
+    "Nearest neighbours, unless inducing points explain the data about as well."
+
+    def fitted(model: Any) -> tuple[Any, FitReport]:
+        return model, fit(model if noise is None else model.fix("noise"))
+
+    near, report = fitted(models.VecchiaGP(X, y, kernel, noise, num_neighbors=30))
     sparse = models.SparseGPRegression(X, y, deepcopy(kernel), 256, near.noise.detach()).fix("Xu")
     with torch.no_grad():
-        if frozen_copy(sparse, {})._loss() >= frozen_copy(near, {})._loss() + 0.002 * len(X):
-            return near, report
-    return sparse, fit(sparse.fix("noise") if noise is not None else sparse)
+        excess = frozen_copy(sparse, {})._loss() - frozen_copy(near, {})._loss()
+    return (near, report) if excess >= 0.002 * len(X) else fitted(sparse)
 
 # %% ../../nbs/api/people/02_choosing.ipynb #a99610f9
 def fitted_model(X: Tensor, y: Tensor, kernel: Any, likelihood: Any) -> tuple[Any, FitReport]:
