@@ -149,7 +149,9 @@ def numerical_cause(error: BaseException) -> str | None:
 def progress_bar(total: int | None) -> Iterator[Callable[[float], None]]:
     "A function to call with the loss after each step."
     in_notebook = type(sys.stderr).__module__.startswith("ipykernel")
-    with tqdm(total=total, delay=2, unit=" steps", disable=False if in_notebook else None) as bar:
+    # Jupyter paints stderr red. Elsewhere, `disable=None` shows the bar on a terminal only.
+    file, disable = (sys.stdout, False) if in_notebook else (sys.stderr, None)
+    with tqdm(total=total, delay=2, unit=" steps", file=file, disable=disable) as bar:
 
         def show(loss: float) -> None:
             if not bar.disable:
