@@ -185,3 +185,39 @@ def test_a_value_column_of_text_is_named():
     frame = pd.DataFrame({"day": pd.date_range("2020", periods=3), "sales": ["1,200", "900", "?"]})
     with pytest.raises(ValueError, match=r"'sales' \(text\).*pd.to_numeric"):
         gp.GPForecaster().fit(frame)
+
+
+@pytest.mark.parametrize(("days", "each"), [(3, 200), (40, 20), (200, 2)])
+@pytest.mark.parametrize("kind", ["binary", "counts", "rounded"])
+def test_equal_values_at_one_time_all_count(kind, days, each):
+    random, size = np.random.default_rng(0), days * each
+    y = {
+        "binary": random.random(size) < 0.05,
+        "counts": random.poisson(0.3, size),
+        "rounded": (200 + random.exponential(1, size)).round(1),
+    }[kind]
+    forecaster = gp.GPForecaster(None).fit(pd.date_range("2024", periods=days).repeat(each), y)
+    assert len(forecaster.model_.X) + len(forecaster.outliers_) == size
+    fitted = forecaster.predict(pd.date_range("2024", periods=days)).mean()
+    assert abs(fitted - y.mean()) < 0.1 * y.std()
+
+
+def test_counts_that_were_pasted_twice_count_once():
+    series = pd.Series(np.random.default_rng(0).poisson(2, 40), pd.date_range("2024", periods=40))
+    assert len(gp.GPForecaster(None).fit(pd.concat([series, series])).model_.X) == 40
+
+
+@pytest.mark.parametrize("step", ["BMS", "BME", "BQE", "SMS", "SME"])
+def test_a_gap_does_not_hide_a_rarer_calendar(step):
+    dates = pd.date_range("2020", periods=46, freq=step)
+    forecaster = gp.GPForecaster(None).fit(dates[:40].delete(5), np.ones(39))
+    assert list(forecaster.forecast(6).index) == list(dates[40:])
+
+
+@pytest.mark.parametrize(("step", "count"), [("B", 5), ("bh", 40)])
+def test_a_duration_counts_nights_and_weekends(step, count):
+    dates = pd.date_range("2024-01-01 09:00", periods=80 + count, freq=step)
+    forecaster = gp.GPForecaster(None).fit(dates[:80], np.ones(80))  # which end on a Friday
+    assert list(forecaster.forecast("7D").index) == list(dates[80:])
+    with pytest.raises(ValueError, match="no working time"):
+        forecaster.forecast("1D")

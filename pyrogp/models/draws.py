@@ -11,13 +11,16 @@ from copy import deepcopy
 from typing import Any
 
 import torch
+from pyro.distributions import Delta
+from pyro.poutine import handlers
+from pyro.poutine.runtime import _PYRO_STACK
 from torch import Tensor, nn
 
 from ..checks import as_tensor, check_finite
-from ..module import describe
+from ..module import ClosedScope, describe, free_name
 from ..parameterized import Parameterized, below
 from ..streaming import is_large
-from ..turns import unseen
+from ..turns import is_handled, unseen
 
 # %% ../../nbs/api/models/02_draws.ipynb #45960757
 _ATOMS = {type(None), bool, int, float, str, torch.Size}
@@ -44,15 +47,57 @@ def _copy(module: Any, memo: dict[int, Any]) -> Any:
             state[key] = deepcopy(value, memo)
     return twin
 
+# %% ../../nbs/api/models/02_draws.ipynb #bf4ae20c
+_SUPPLIERS = (
+    handlers.BlockMessenger,
+    handlers.ConditionMessenger,
+    handlers.DoMessenger,
+    handlers.ReplayMessenger,
+    handlers.SubstituteMessenger,
+)
+
+
+def _supplied(kind: str, site: str, own: Tensor) -> Tensor | None:
+    "The value that the open handlers give to a site of this kind, if any."
+    message: Any = {"type": kind, "name": site, "fn": Delta(own, event_dim=own.dim())}
+    message |= {"args": (), "kwargs": {}, "infer": {}, "cond_indep_stack": (), "scale": 1.0}
+    message |= dict.fromkeys(["value", "mask", "continuation"])
+    message |= dict.fromkeys(["is_observed", "done", "stop"], False)
+    for handler in reversed(_PYRO_STACK):
+        if isinstance(handler, _SUPPLIERS) and not message["stop"]:
+            handler._process_message(message)
+    return None if message["value"] is None else as_tensor(message["value"], site)
+
+# %% ../../nbs/api/models/02_draws.ipynb #008e4c4e
+def _obey_handlers(owner: Any, original: Any, values: dict[str, Tensor]) -> None:
+    "Set the parameters that handlers supply, and add the draws that they supply to `values`."
+    for key, raw in original._parameters.items():
+        if raw is not None:
+            name = key.removesuffix("_unconstrained")
+            site = free_name(_site(owner, name), raw)
+            if (value := _supplied("param", site, raw)) is not None:
+                _settle(owner, name, {_site(owner, name): value})
+    for name in owner._pyro_samples:
+        with unseen():
+            own = _own_value(owner, name)
+        if (value := _supplied("sample", _site(owner, name), own)) is not None:
+            values.setdefault(_site(owner, name), value)
+
+# %% ../../nbs/api/models/02_draws.ipynb #6a9ba6aa
+def _site(owner: Any, name: str) -> str:
+    return f"{owner._pyro_name}.{name}".lstrip(".")
+
+
+def _own_value(owner: Any, name: str) -> Tensor:
+    return owner._estimate(name) if name in getattr(owner, "_priors", ()) else getattr(owner, name)
+
 # %% ../../nbs/api/models/02_draws.ipynb #933c47c8
 def _settle(owner: Any, name: str, values: dict[str, Tensor]) -> None:
-    "Replace an attribute that has a prior by its drawn value, or else by its estimate."
-    estimate = owner._estimate(name) if name in getattr(owner, "_priors", ()) else None
-    own = getattr(owner, name) if estimate is None else estimate
-    site = f"{owner._pyro_name}.{name}".lstrip(".")
+    "Replace an attribute by a constant: the value given for its site, or else its estimate."
+    own, site = _own_value(owner, name), _site(owner, name)
     value = values.pop(site, own)
     fits = value.numel() == own.numel()
-    if fits and estimate is not None and value is not own:
+    if fits and value is not own and name in getattr(owner, "_priors", ()):
         fits = owner._priors[name].support.check(value.reshape(own.shape)).all()
     if not fits:
         raise ValueError(
@@ -67,7 +112,7 @@ def _settle(owner: Any, name: str, values: dict[str, Tensor]) -> None:
 def frozen_copy(module: Parameterized, values: dict[str, Tensor], share_large: bool = False) -> Any:
     "A deep copy with no priors and no gradients. It takes out of `values` each one that it uses."
     parts = list(module.modules())
-    memo: dict[int, Any] = {id(module._pyro_context): type(module._pyro_context)()}
+    memo: dict[int, Any] = {id(module._pyro_context): ClosedScope()}
     for part in parts:
         # Data may be the result of a computation, which deepcopy would refuse.
         for data in part._buffers.values():
@@ -79,6 +124,9 @@ def frozen_copy(module: Parameterized, values: dict[str, Tensor], share_large: b
     twin = _copy(module, memo)
     for part in twin.modules():
         vars(part)["training"] = False
+    if is_handled():
+        for owner, original in zip(below(twin), below(module), strict=True):
+            _obey_handlers(owner, original, values)
     if any(vars(part).get("_pyro_samples") for part in parts):
         with unseen():
             for owner in below(twin):

@@ -15,7 +15,7 @@ import torch
 from pyro.nn.module import PyroSample, pyro_method
 from torch import Tensor
 
-from .model import GPModel
+from .model import GPModel, refuse_vectorized_draws
 from .start import is_unset
 from ..parameterized import Parameterized
 from ..plan import Plan
@@ -52,6 +52,10 @@ class GPLVM(Parameterized):
             yield base
         finally:
             base._buffers["X"] = resting
+
+    def set_mode(self, mode: str) -> None:
+        refuse_vectorized_draws(self)
+        super().set_mode(mode)
 
     @pyro_method
     def model(self) -> None:

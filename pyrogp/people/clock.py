@@ -175,10 +175,16 @@ def usual_gap(elapsed: np.ndarray) -> float:
     gaps = np.diff(np.unique(elapsed))
     return float(np.median(gaps)) if len(gaps) else 1.0
 
-# %% ../../nbs/api/people/04_clock.ipynb #1df9af5e
+# %% ../../nbs/api/people/04_clock.ipynb #643be80a
+def _first_that_fits(past: pd.DatetimeIndex, *steps: Any) -> pd.DateOffset | None:
+    return next((step for step in steps if all(map(step.is_on_offset, past))), None)
+
+
 def _monthly_step(past: pd.DatetimeIndex, gap: float) -> pd.DateOffset | None:
-    "A step of whole months, if the dates keep to one day of the month, or to its end."
+    "A step of half or whole months, if the dates keep to their place in the month."
     in_months = gap / _DAYS_IN["month"]
+    if 0.4 < in_months < 0.6:
+        return _first_that_fits(past, pd.offsets.SemiMonthBegin(), pd.offsets.SemiMonthEnd())
     months = round(in_months)
     if not months or abs(in_months / months - 1) >= 0.1:
         return None
@@ -187,7 +193,7 @@ def _monthly_step(past: pd.DatetimeIndex, gap: float) -> pd.DateOffset | None:
     day = int(past.day.max())
     if (past.is_month_end | (past.day == day)).all():  # February has no 30th
         return pd.DateOffset(months=months, day=day)
-    return None
+    return _first_that_fits(past, pd.offsets.BMonthEnd(months), pd.offsets.BMonthBegin(months))
 
 # %% ../../nbs/api/people/04_clock.ipynb #5d833528
 _ABOUT_A_DAY = 0.9  # since one day of the year has 23 hours
@@ -204,8 +210,6 @@ def _step(past: pd.DatetimeIndex, gap: float) -> pd.DateOffset | pd.Timedelta:
             frequency = pd.infer_freq(past)
         if frequency:
             return pd.tseries.frequencies.to_offset(frequency)
-        if set(past.day) == {1, 15}:
-            return pd.offsets.SemiMonthBegin()
     if monthly := _monthly_step(past, gap):
         return monthly
     wall = past.tz_localize(None)
@@ -239,6 +243,10 @@ def future_times(clock: Clock, elapsed: np.ndarray, horizon: Any) -> pd.Index:
     recent = clock.times(np.unique(elapsed)[-1000:])
     step = _step(recent, gap)
     future = _dates_after(recent[-1], count, step, gap).rename(clock.name)
-    if isinstance(step, pd.offsets.BusinessDay) and not in_steps:  # the count included weekends
-        return future[future <= recent[-1] + pd.Timedelta(days=clock.length(horizon))]
+    if isinstance(step, pd.offsets.BusinessDay | pd.offsets.BusinessHour) and not in_steps:
+        # The count took in nights and weekends.
+        end = recent[-1].tz_localize(None) + pd.Timedelta(days=clock.length(horizon))
+        future = future[future.tz_localize(None) <= end]
+    if future.empty:
+        raise ValueError(f"horizon is {horizon!r}, which holds no working time: pass a longer one.")
     return future

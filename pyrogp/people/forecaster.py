@@ -33,6 +33,7 @@ from pyrogp.people.estimators import (
     refuse_reordered,
     seeded,
     target_scale,
+    without_copies,
 )
 from .seasons import find_seasons
 from .tables import columns_of, kind_of
@@ -248,8 +249,10 @@ class GPForecaster(SkipsGaps, RegressorMixin, Summarized):
         times, series = _split(t, y)
         values, clock = real_targets(series), Clock.of(times)
         numbers = clock.numbers(times)
-        table = pd.DataFrame(np.column_stack([numbers, values]))
-        rows = table.dropna().drop_duplicates().sort_values([0, 2]).to_numpy()
+        seen = ~np.isnan(values)
+        rows = np.column_stack(without_copies(numbers[seen], values[seen]))
+        # Values at one time get a fixed order that does not follow their size.
+        rows = rows[np.lexsort((pd.util.hash_array(rows[:, 2]), rows[:, 0]))]
         spikes = _spikes(rows[:, 2])
         X, values = rows[~spikes, :2], rows[~spikes, 2]
 
