@@ -28,6 +28,9 @@ from .sharding import ShardedObjective, sharded
 from .team import agreed, gathered, ranks
 
 # %% ../nbs/api/24_fitting.ipynb #7c85b62c
+_INTERRUPTED = "it was interrupted."
+
+
 @dataclass
 class FitReport:
     "How a fit went."
@@ -38,6 +41,11 @@ class FitReport:
     steps: int
     seconds: float
     losses: list[float] = field(repr=False)  # at the start, and after each step
+
+    @property
+    def interrupted(self) -> bool:
+        "Whether the user stopped it."
+        return _INTERRUPTED in self.message
 
     def __repr__(self) -> str:
         return (
@@ -249,7 +257,7 @@ def _run(steps: _Steps, max_steps: int) -> tuple[list[float], str | None]:
     except KeyboardInterrupt:
         if ranks() > 1:
             raise
-        return losses, "it was interrupted."
+        return losses, _INTERRUPTED
     finally:
         steps.close()
 

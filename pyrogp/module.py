@@ -25,6 +25,7 @@ from torch.distributions.constraints import Constraint
 
 from .checks import as_tensor, is_transformed
 from .streaming import FORGETFUL
+from .supplied import note_draw
 from .supports import map_tensors
 from .turns import TURN, is_handled
 
@@ -133,16 +134,28 @@ class ClosedScope(_Scope):
     def __exit__(self, *error: Any) -> None:
         pass
 
+# %% ../nbs/api/05_module.ipynb #b2b1a3ac
+def _note_guest(module: PyroModule, context: _Context) -> None:
+    is_guest = not isinstance(module, Module)
+    if is_guest and isinstance(context, _Scope) and module not in context.guests:
+        context.guests.append(module)
+
 # %% ../nbs/api/05_module.ipynb #b33d91d1
 def _adopt(module: PyroModule, name: str, context: _Context) -> None:
     "Give a module and all below it their full names and a shared context."
     module.__dict__.update(_pyro_name=name, _pyro_context=context)
-    is_guest = isinstance(context, _Scope) and not isinstance(module, Module)
-    if is_guest and module not in context.guests:  # type: ignore[attr-defined]
-        context.guests.append(module)  # type: ignore[attr-defined]
+    _note_guest(module, context)
     for key, child in module._modules.items():
         if isinstance(child, PyroModule):
             _adopt(child, f"{name}.{key}" if name else key, context)
+
+# %% ../nbs/api/05_module.ipynb #f2d549fc
+def _host_guests_within(plain: nn.Module, context: _Context) -> None:
+    for part in plain.modules():
+        if isinstance(part, PyroModule) and not isinstance(part, Module):
+            _note_guest(part, context)
+            if not part._pyro_samples:
+                vars(part)["_pyro_context"] = context
 
 # %% ../nbs/api/05_module.ipynb #c89797d2
 def _unconstrain(value: Any, constraint: Constraint, name: str) -> Tensor:
@@ -230,7 +243,8 @@ class Module(PyroModule):
         if name in self._modules:
             return self._child(name)
         with TURN if name in self._pyro_samples else nullcontext():
-            return super().__getattr__(name)
+            value = super().__getattr__(name)
+        return note_draw(self, name, value) if name in self._pyro_samples else value
 
     def _is_watched(self) -> bool:
         return bool(self._pyro_context.active) and is_handled()
@@ -252,8 +266,9 @@ class Module(PyroModule):
         if isinstance(child, PyroModule):
             if child._pyro_context is not self._pyro_context:
                 _adopt(child, self._full_name(name), self._pyro_context)
-        elif child is not None and self._is_watched():
-            for key, raw in child.named_parameters():
+        elif child is not None:
+            _host_guests_within(child, self._pyro_context)
+            for key, raw in child.named_parameters() if self._is_watched() else ():
                 announce(f"{self._full_name(name)}$$${key}", raw, raw)
         return child
 

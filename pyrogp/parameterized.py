@@ -20,6 +20,7 @@ from torch.distributions import constraints
 
 from .checks import as_tensor
 from .module import Module, describe, is_value
+from .supplied import note_draw
 from .supports import PointMass, bijection, constrain, elementwise, map_tensors
 from .turns import is_handled, unseen
 
@@ -184,7 +185,8 @@ class Parameterized(_WithPriors):
         if mode not in ("model", "guide"):
             raise ValueError(f'mode is {mode!r}: pass "model" or "guide".')
         for module in below(self):
-            module.__dict__["mode"] = mode
+            state = vars(module)
+            state["_mode" if "_mode" in state else "mode"] = mode  # the first is Pyro's own
 
     @contextmanager
     def _as_model(self) -> Iterator[None]:
@@ -201,7 +203,7 @@ class Parameterized(_WithPriors):
         "Run the sample site of every attribute that has a prior, here and below."
         for module in below(self):
             for name in module._pyro_samples:
-                getattr(module, name)
+                note_draw(module, name, getattr(module, name))
 
     def fix(self, *names: str, **values: Any) -> Self:
         "Hold parameters where they are, or at the `values` given. With no names, hold them all."

@@ -289,3 +289,30 @@ def test_a_picture_of_one_output_or_of_another_posterior():
         with pytest.raises(ValueError, match=message):
             gp.plot.fit(model, output=output)
     plt.close("all")
+
+
+@pytest.mark.parametrize("levels", [2, 3, 12])
+@pytest.mark.parametrize("kind", [str, int])
+def test_a_lookup_table_is_not_taken_for_copies(levels, kind):
+    codes = np.arange(300) % levels
+    X = pd.DataFrame({"plan": codes if kind is int else [chr(97 + code) for code in codes]})
+    y = np.random.default_rng(0).normal(size=levels)[codes]
+    assert gp.GPRegressor().fit(X, y).score(X, y) > 0.999
+
+
+@pytest.mark.parametrize("case", ["rounded inputs", "rounded copy", "revised", "classes"])
+def test_a_pasted_table_counts_once(case):
+    random = np.random.default_rng(0)
+    X = random.uniform(0, 5, (150, 2))
+    y = copy = np.sin(X[:, 0]) + 0.5 * random.normal(size=150)
+    if case == "rounded inputs":
+        X = (4 * X).round() / 4
+    elif case == "rounded copy":
+        copy = y.round(6)
+    elif case == "revised":
+        copy = np.r_[y[:30] + random.normal(size=30), y[30:]]
+    else:
+        y = copy = y > 0
+    estimator = gp.GPClassifier() if case == "classes" else gp.GPRegressor()
+    rows = len(estimator.fit(np.r_[X, X], np.r_[y, copy]).model_.X)
+    assert rows == 150 + 30 * (case == "revised")

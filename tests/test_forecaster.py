@@ -219,5 +219,74 @@ def test_a_duration_counts_nights_and_weekends(step, count):
     dates = pd.date_range("2024-01-01 09:00", periods=80 + count, freq=step)
     forecaster = gp.GPForecaster(None).fit(dates[:80], np.ones(80))  # which end on a Friday
     assert list(forecaster.forecast("7D").index) == list(dates[80:])
-    with pytest.raises(ValueError, match="no working time"):
+    with pytest.raises(ValueError, match="a duration that holds"):
         forecaster.forecast("1D")
+
+
+def days_of(*weekdays):
+    days = pd.date_range("2024-02-05", periods=140, tz="Europe/Paris")
+    return days[days.day_of_week.isin(weekdays)]
+
+
+def hours_of(first, last):
+    hours = pd.date_range("2024-02-05", "2024-05-05", freq="h", tz="Europe/Paris")
+    return hours[(hours.day_of_week < 5) & (first <= hours.hour) & (hours.hour <= last)]
+
+
+@pytest.mark.parametrize(
+    "dates", [days_of(0, 1, 2, 3, 4, 5), days_of(6, 0, 1, 2, 3), days_of(1, 4), hours_of(8, 17)]
+)
+def test_a_forecast_keeps_a_weekly_timetable(dates):
+    past, future = dates[dates < "2024-03-25"].delete(3), dates[dates >= "2024-03-25"]
+    forecaster = gp.GPForecaster(None).fit(past, np.ones(len(past)))
+    assert list(forecaster.forecast(15).index) == list(future[:15])
+    assert list(forecaster.forecast("2 weeks").index) == list(future[future < "2024-04-08"])
+
+
+@pytest.mark.parametrize(("step", "yearly"), [("MS", 12), ("SMS", 24), ("SME", 24), ("QE", 4)])
+def test_years_hold_whole_numbers_of_steps(step, yearly):
+    forecaster = gp.GPForecaster(None).fit(
+        pd.date_range("2010", periods=176, freq=step), np.ones(176)
+    )
+    assert [len(forecaster.forecast(f"{n} years")) / n for n in (1, 3, 5)] == [yearly] * 3
+
+
+def test_rounded_decimal_years_do_not_drift():
+    years = 2000 + np.arange(180) / 12
+    forecaster = gp.GPForecaster(None).fit(years[:120].round(2), np.ones(120))
+    assert_allclose(forecaster.forecast(60).index, years[120:], atol=0.01)
+
+
+def test_a_burst_of_readings_does_not_hide_the_week():
+    days = pd.date_range("2024", periods=100).repeat(3)
+    times = days + pd.to_timedelta(np.tile([0, 2, 4], 100), "s")
+    forecaster = gp.GPForecaster().fit(times, 3 * (days.day_of_week < 5) + noise(300))
+    assert list(forecaster.seasons_) == ["week season"]
+
+
+@pytest.mark.parametrize(
+    ("zeros", "level"), [(slice(200), 80), (slice(60), 80), (slice(300), 500), (slice(99, 230), 20)]
+)
+def test_a_run_of_zeros_does_not_blow_up_the_forecast(zeros, level):
+    sales = np.random.default_rng(0).poisson(level, 370)
+    sales[zeros] = 0
+    forecast = gp.GPForecaster().fit(pd.date_range("2022", periods=370), sales).forecast(30)
+    assert_allclose(forecast["mean"], level, rtol=0.3)
+
+
+def test_an_interrupt_stops_the_whole_fit(sales, monkeypatch):
+    def interrupted(*_):
+        yield 1.0
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("pyrogp.fitting._descend", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        gp.GPForecaster().fit(sales)
+
+
+def test_the_picture_of_a_fit_shows_what_predict_gives():
+    series = pd.Series(np.exp(noise(150)), pd.date_range("2022", periods=150))
+    forecaster = gp.GPForecaster().fit(series)
+    times, means = gp.plot.fit(forecaster).lines[0].get_data()
+    plt.close("all")
+    assert_allclose(means, forecaster.predict(times), rtol=1e-6)

@@ -25,6 +25,7 @@ LAYERS = [
         "linalg",
         "gram",
         "supports",
+        "supplied",
         "module",
         "parameterized",
         "implicit",

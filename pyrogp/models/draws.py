@@ -11,15 +11,14 @@ from copy import deepcopy
 from typing import Any
 
 import torch
-from pyro.distributions import Delta
-from pyro.poutine import handlers
-from pyro.poutine.runtime import _PYRO_STACK
+from pyro.nn import PyroModule
 from torch import Tensor, nn
 
 from ..checks import as_tensor, check_finite
 from ..module import ClosedScope, describe, free_name
 from ..parameterized import Parameterized, below
 from ..streaming import is_large
+from ..supplied import site_name, supplied, supplied_draw
 from ..turns import is_handled, unseen
 
 # %% ../../nbs/api/models/02_draws.ipynb #45960757
@@ -47,55 +46,24 @@ def _copy(module: Any, memo: dict[int, Any]) -> Any:
             state[key] = deepcopy(value, memo)
     return twin
 
-# %% ../../nbs/api/models/02_draws.ipynb #bf4ae20c
-_SUPPLIERS = (
-    handlers.BlockMessenger,
-    handlers.ConditionMessenger,
-    handlers.DoMessenger,
-    handlers.ReplayMessenger,
-    handlers.SubstituteMessenger,
-)
-
-
-def _supplied(kind: str, site: str, own: Tensor) -> Tensor | None:
-    "The value that the open handlers give to a site of this kind, if any."
-    message: Any = {"type": kind, "name": site, "fn": Delta(own, event_dim=own.dim())}
-    message |= {"args": (), "kwargs": {}, "infer": {}, "cond_indep_stack": (), "scale": 1.0}
-    message |= dict.fromkeys(["value", "mask", "continuation"])
-    message |= dict.fromkeys(["is_observed", "done", "stop"], False)
-    for handler in reversed(_PYRO_STACK):
-        if isinstance(handler, _SUPPLIERS) and not message["stop"]:
-            handler._process_message(message)
-    return None if message["value"] is None else as_tensor(message["value"], site)
-
-# %% ../../nbs/api/models/02_draws.ipynb #008e4c4e
-def _obey_handlers(owner: Any, original: Any, values: dict[str, Tensor]) -> None:
-    "Set the parameters that handlers supply, and add the draws that they supply to `values`."
-    for key, raw in original._parameters.items():
-        if raw is not None:
-            name = key.removesuffix("_unconstrained")
-            site = free_name(_site(owner, name), raw)
-            if (value := _supplied("param", site, raw)) is not None:
-                _settle(owner, name, {_site(owner, name): value})
-    for name in owner._pyro_samples:
-        with unseen():
-            own = _own_value(owner, name)
-        if (value := _supplied("sample", _site(owner, name), own)) is not None:
-            values.setdefault(_site(owner, name), value)
-
-# %% ../../nbs/api/models/02_draws.ipynb #6a9ba6aa
-def _site(owner: Any, name: str) -> str:
-    return f"{owner._pyro_name}.{name}".lstrip(".")
-
-
+# %% ../../nbs/api/models/02_draws.ipynb #bb25f033
 def _own_value(owner: Any, name: str) -> Tensor:
-    return owner._estimate(name) if name in getattr(owner, "_priors", ()) else getattr(owner, name)
+    is_ours = isinstance(owner, Parameterized) and name in owner._priors
+    return owner._estimate(name) if is_ours else getattr(owner, name)
 
 # %% ../../nbs/api/models/02_draws.ipynb #933c47c8
-def _settle(owner: Any, name: str, values: dict[str, Tensor]) -> None:
-    "Replace an attribute by a constant: the value given for its site, or else its estimate."
-    own, site = _own_value(owner, name), _site(owner, name)
-    value = values.pop(site, own)
+def _settle(owner: Any, name: str, value: Tensor | None) -> None:
+    "Replace an attribute by a constant: this value, or else its estimate."
+    own, site = _own_value(owner, name), site_name(owner, name)
+    if value is None:
+        value = own
+        is_guided = name in getattr(owner, "_guides", ())
+        if not is_guided and not torch.equal(own, getattr(owner, name)):
+            raise ValueError(
+                f"{site!r} is random and has no guide, so it has no estimate. Give it a plain "
+                "prior in a subclass of gp.parameterized.Parameterized, or pass posterior its "
+                "draws."
+            )
     fits = value.numel() == own.numel()
     if fits and value is not own and name in getattr(owner, "_priors", ()):
         fits = owner._priors[name].support.check(value.reshape(own.shape)).all()
@@ -107,13 +75,31 @@ def _settle(owner: Any, name: str, values: dict[str, Tensor]) -> None:
     delattr(owner, name)
     owner.register_buffer(name, value.to(own).reshape(own.shape).clone())
 
+# %% ../../nbs/api/models/02_draws.ipynb #008e4c4e
+def _obey_handlers(owner: Any, original: Any, values: dict[str, Tensor]) -> None:
+    "Set the parameters that handlers supply, and add the draws that they supply to `values`."
+    for key, raw in original._parameters.items():
+        if raw is not None:
+            name = key.removesuffix("_unconstrained")
+            value = supplied("param", free_name(site_name(owner, name), raw), raw)
+            if value is not None:
+                _settle(owner, name, value)
+    for name in owner._pyro_samples:
+        with unseen():
+            own = _own_value(owner, name)
+        if (value := supplied_draw(original, name, own)) is not None:
+            values.setdefault(site_name(owner, name), value)
+
 # %% ../../nbs/api/models/02_draws.ipynb #2ee94d63
 @torch.no_grad()
 def frozen_copy(module: Parameterized, values: dict[str, Tensor], share_large: bool = False) -> Any:
     "A deep copy with no priors and no gradients. It takes out of `values` each one that it uses."
     parts = list(module.modules())
-    memo: dict[int, Any] = {id(module._pyro_context): ClosedScope()}
+    memo: dict[int, Any] = {}
+    closed = ClosedScope()
     for part in parts:
+        if isinstance(part, PyroModule):
+            memo[id(part._pyro_context)] = closed
         # Data may be the result of a computation, which deepcopy would refuse.
         for data in part._buffers.values():
             if data is not None:
@@ -124,14 +110,17 @@ def frozen_copy(module: Parameterized, values: dict[str, Tensor], share_large: b
     twin = _copy(module, memo)
     for part in twin.modules():
         vars(part)["training"] = False
+    has_priors = any(vars(part).get("_pyro_samples") for part in parts)
+    if has_priors:
+        twin.set_mode("guide")
     if is_handled():
         for owner, original in zip(below(twin), below(module), strict=True):
             _obey_handlers(owner, original, values)
-    if any(vars(part).get("_pyro_samples") for part in parts):
+    if has_priors:
         with unseen():
             for owner in below(twin):
                 for name in list(owner._pyro_samples):
-                    _settle(owner, name, values)
+                    _settle(owner, name, values.pop(site_name(owner, name), None))
     return twin
 
 # %% ../../nbs/api/models/02_draws.ipynb #454e25fd

@@ -33,6 +33,7 @@ from ..kernels import Brownian, DotProduct
 from ..linalg import NotCovarianceError
 from .draws import frozen_copy, split_draws
 from .memo import Memo
+from .probe import Probe, holds_a_function
 from .start import starting_points, step_directions, step_scales
 from ..parameterized import Parameterized, below
 from ..plan import Plan
@@ -177,6 +178,12 @@ class _WithData(Parameterized):
     def _axis_of(self, X: Tensor) -> int:
         return batch_dims(self.kernel, X) if X.dim() > 2 else 0
 
+    def _some_inputs(self, about: int) -> Tensor:
+        "About so many rows of X, from end to end."
+        count = self.X.shape[self._axis]
+        rows = torch.arange(0, count, max(1, count // about), device=self.X.device)
+        return self.X.index_select(self._axis, rows)
+
     def _targets(self) -> Tensor:
         if self.y is None:
             raise ValueError("The model has no y: call set_data(X, y) first.")
@@ -259,6 +266,9 @@ class _Trainable(_WithData):
         if self._targets().isnan().all():
             raise ValueError("y holds no observations, so there is nothing to fit.")
         self.set_mode("guide")
+        parts = below(self)
+        if any(set(part._pyro_samples) - set(getattr(part, "_guides", ())) for part in parts):
+            frozen_copy(self, {}, share_large=True)  # which refuses what has no estimate
         dtype, data, stays_wide = self.X.dtype, dict(self._buffers), False
         try:
             if widen and dtype != torch.float64:
@@ -279,9 +289,7 @@ class _Trainable(_WithData):
     @torch.no_grad()
     def _survives(self, dtype: torch.dtype) -> bool:
         "Whether a copy in `dtype` predicts what the model does, to a fiftieth of its variation."
-        count = self.X.shape[self._axis]
-        rows = torch.arange(0, count, max(1, count // 100), device=self.X.device)
-        X, twin = self.X.index_select(self._axis, rows), frozen_copy(self, {})
+        X, twin = self._some_inputs(100), frozen_copy(self, {})
         (loc, var), (new_loc, new_var) = twin(X), twin.to(dtype)(X)
         error = (new_loc - loc).abs() + (new_var.sqrt() - var.sqrt()).abs()
         allowed = 0.02 * (loc.var(correction=0) + var.mean()).sqrt() + 1e-5 * loc.abs()
@@ -356,6 +364,7 @@ class GPModel(_Trainable):
         sparse = "Xu" in self._parameters  # and so done with its data, once it has its belief
         twin = frozen_copy(self, values, share_large=sparse)
         twin._check_scale()
+        probes = twin._probes()
         if not drawn:  # the copy has the model's values, so it may borrow its memo
             vars(twin)["_memory"] = self._memory
         with unseen():
@@ -367,9 +376,25 @@ class GPModel(_Trainable):
         add_mean = None if twin.mean_function is _zero_mean_function else twin._add_mean
         shared = [Held(data) for data in (X, y) if sparse and data is not None and is_large(data)]
         observation = twin._observation()
-        return Snapshot(
-            belief, X, y, twin._check_Xnew_shape, add_mean, shared=shared, **observation
-        )
+        inputs = partial(twin._probed_inputs, probes)
+        return Snapshot(belief, X, y, inputs, add_mean, shared=shared, **observation)
+
+    def _probes(self) -> list[Probe]:
+        "One for the mean function, and one for a kernel that may read what lies outside it."
+        functions = {}
+        if self.mean_function is not _zero_mean_function:
+            functions["mean function"] = self.mean_function
+        if not self._is_built_in and holds_a_function(self.kernel):
+            functions["kernel"] = self.kernel
+        if not functions:
+            return []
+        points = self._some_inputs(4)
+        return [Probe(name, function, points) for name, function in functions.items()]
+
+    def _probed_inputs(self, probes: list[Probe], Xnew: Any) -> Tensor:
+        for probe in probes:
+            probe.check()
+        return self._check_Xnew_shape(Xnew)
 
     def posterior(
         self,

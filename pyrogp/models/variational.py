@@ -29,11 +29,12 @@ from ..linalg import from_columns, solve_lower, to_columns
 from .draws import frozen_copy
 from .model import GPModel, shuffled_batches
 from ..plan import Plan
-from ..posterior.posterior import known_noise
+from ..posterior.posterior import Snapshot, known_noise
 from ..solvers.dense import Options, log_densities
 from ..solvers.natural import first_sites, inverse_factor, optimize_sites, regress_whitened
+from ..supplied import note_draw, supplied_draw
 from ..team import gathered, ranks
-from ..turns import unseen
+from ..turns import is_handled, unseen
 
 # %% ../../nbs/api/models/08_variational.ipynb #8e6ffb80
 class _Belief(GPModel):
@@ -121,6 +122,12 @@ class _Belief(GPModel):
 
         return self._recall(compute, sources) if drawn is None else compute()
 
+    def _snapshot(self, values: dict[str, Tensor]) -> Snapshot:
+        if is_handled():
+            drawn = supplied_draw(self, self._latent, self.X.new_zeros(()))
+            values = values if drawn is None else {self._full_name(self._latent): drawn} | values
+        return super()._snapshot(values)
+
     def _observation(self) -> dict[str, Any]:
         return {"likelihood": self.likelihood or known_noise(self.X.new_zeros(()))}
 
@@ -193,7 +200,7 @@ class _Sites(_Belief):
         m, S = self._q()
         q = dist.MultivariateNormal(m, scale_tril=S, validate_args=False).to_event(m.dim() - 1)
         mark: Any = {"averaged_by_its_model": True}
-        pyro.sample(self._full_name(self._latent), q, infer=mark)
+        note_draw(self, self._latent, pyro.sample(self._full_name(self._latent), q, infer=mark))
 
     @pyro_method
     def model(self, rows: Any = None, y: Any = None) -> Any:
@@ -205,7 +212,7 @@ class _Sites(_Belief):
             prior, name = self._prior(gram), self._full_name(self._latent)
             mark: Any = {"drawn_from_its_prior": True}
             with TraceMessenger() as watcher:
-                value = pyro.sample(name, prior, infer=mark)
+                value = note_draw(self, self._latent, pyro.sample(name, prior, infer=mark))
             site = watcher.trace.nodes[name]
             marks: Any = {} if site["is_observed"] else site["infer"]
             own, unsupplied = "averaged_by_its_model" in marks, "drawn_from_its_prior" in marks

@@ -171,9 +171,13 @@ class Clock:
 
 # %% ../../nbs/api/people/04_clock.ipynb #0dbf1692
 def usual_gap(elapsed: np.ndarray) -> float:
-    "The median gap between distinct times, or one if there is none."
+    "The mean of the gaps near the median one, or one if there is no gap."
     gaps = np.diff(np.unique(elapsed))
-    return float(np.median(gaps)) if len(gaps) else 1.0
+    if not len(gaps):
+        return 1.0
+    gaps = gaps[gaps > np.quantile(gaps, 0.9, method="lower") / 1000]  # a burst is one reading
+    median = np.quantile(gaps, 0.5, method="lower")
+    return float(gaps[np.abs(gaps / median - 1) < 0.25].mean())
 
 # %% ../../nbs/api/people/04_clock.ipynb #643be80a
 def _first_that_fits(past: pd.DatetimeIndex, *steps: Any) -> pd.DateOffset | None:
@@ -219,34 +223,63 @@ def _step(past: pd.DatetimeIndex, gap: float) -> pd.DateOffset | pd.Timedelta:
         return pd.offsets.BusinessDay() if skips_weekends else pd.DateOffset(days=round(gap))
     return pd.Timedelta(days=gap).round(resolution)
 
+# %% ../../nbs/api/people/04_clock.ipynb #da8242c0
+_MONDAY, _WEEK = pd.Timestamp("1970-01-05"), pd.Timedelta(days=7)
+
+
+def _timetable(past: pd.DatetimeIndex) -> pd.TimedeltaIndex | None:
+    "The moments of the week, on the wall clock, if they leave part of it out."
+    wall = past.tz_localize(None).round("ms")
+    weeks = (wall.max() - wall.min()) / _WEEK
+    slots = ((wall - _MONDAY) % _WEEK).unique().sort_values()
+    if weeks < 3 or len(slots) < 2 or len(past) < 0.85 * len(slots) * weeks:
+        return None
+    return slots if len(slots) * (slots[1:] - slots[:-1]).min() < 0.9 * _WEEK else None
+
 # %% ../../nbs/api/people/04_clock.ipynb #720858f7
 def _dates_after(last: pd.Timestamp, count: int, step: Any, gap: float) -> pd.DatetimeIndex:
+    start = last.tz_localize(None)
     is_fixed = isinstance(step, pd.Timedelta | pd.offsets.Hour | pd.offsets.Minute)
-    if is_fixed or gap <= _ABOUT_A_DAY:
+    if isinstance(step, pd.TimedeltaIndex):
+        monday = start - (start - _MONDAY) % _WEEK
+        weeks = pd.date_range(monday, periods=count // len(step) + 2, freq="7D")
+        wall = weeks.repeat(len(step)) + np.tile(step, len(weeks))
+        wall = wall[wall > start.round("ms")][:count]
+    elif is_fixed or gap <= _ABOUT_A_DAY:
         return pd.date_range(last, periods=count + 1, freq=step)[1:]
-    wall = pd.date_range(last.tz_localize(None), periods=count + 1, freq=step)[1:]
+    else:
+        wall = pd.date_range(start, periods=count + 1, freq=step)[1:]
     return wall.tz_localize(last.tz, ambiguous=np.ones(count, bool), nonexistent="shift_forward")
 
-# %% ../../nbs/api/people/04_clock.ipynb #609c76cc
-def future_times(clock: Clock, elapsed: np.ndarray, horizon: Any) -> pd.Index:
-    "The times after the series: so many steps, or as many as fit in a duration."
-    gap = usual_gap(elapsed)
-    in_steps = _is_plain(horizon, Integral)
-    count = horizon if in_steps else round(clock.length(horizon) / gap)
+# %% ../../nbs/api/people/04_clock.ipynb #5b5c07c7
+def _checked_count(count: int, horizon: Any) -> int:
     if not 1 <= count <= 10**7:
         raise ValueError(
             f"horizon is {horizon!r}: "
             "pass from one to ten million steps, or a duration that holds as many."
         )
+    return count
+
+
+def future_times(clock: Clock, elapsed: np.ndarray, horizon: Any) -> pd.Index:
+    "The times after the series: so many steps, or as many as fit in a duration."
+    gap = usual_gap(elapsed)
+    in_steps = _is_plain(horizon, Integral)
+    count = _checked_count(horizon if in_steps else round(clock.length(horizon) / gap), horizon)
     if not clock.dated:
         return clock.times(elapsed.max() + gap * np.arange(1, count + 1))
-    recent = clock.times(np.unique(elapsed)[-1000:])
-    step = _step(recent, gap)
-    future = _dates_after(recent[-1], count, step, gap).rename(clock.name)
-    if isinstance(step, pd.offsets.BusinessDay | pd.offsets.BusinessHour) and not in_steps:
-        # The count took in nights and weekends.
-        end = recent[-1].tz_localize(None) + pd.Timedelta(days=clock.length(horizon))
-        future = future[future.tz_localize(None) <= end]
-    if future.empty:
-        raise ValueError(f"horizon is {horizon!r}, which holds no working time: pass a longer one.")
+    past = clock.times(np.unique(elapsed)[-50_000:])
+    step = _timetable(past)
+    if step is None:
+        step = _step(past[-1000:], gap)
+    if in_steps:
+        return _dates_after(past[-1], count, step, gap).rename(clock.name)
+    length = clock.length(horizon)
+    enough = len(step) * (length / 7 + 1) if isinstance(step, pd.Index) else 1.2 * count + 2
+    future = _dates_after(past[-1], int(enough), step, gap).rename(clock.name)
+    # Opening hours follow the wall clock, and an unbroken series the time that has elapsed.
+    has_breaks = isinstance(step, pd.Index | pd.offsets.BusinessHour)
+    times = clock.numbers(future.insert(0, past[-1]))[:, int(has_breaks)]
+    future = future[times[1:] - times[0] <= length + gap / 2]
+    _checked_count(len(future), horizon)
     return future

@@ -21,10 +21,12 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from .. import kernels, likelihoods
-from ..fitting import FitReport, fit
+from ..fitting import FitReport
 from ..kernels.kernel import terms
 from ..models import StateSpaceGP
+from .choosing import fit_or_stop
 from .clock import CALENDAR, Clock, future_times, read_times, usual_gap
+from .copies import without_copies
 from pyrogp.people.estimators import (
     SkipsGaps,
     Summarized,
@@ -33,7 +35,6 @@ from pyrogp.people.estimators import (
     refuse_reordered,
     seeded,
     target_scale,
-    without_copies,
 )
 from .seasons import find_seasons
 from .tables import columns_of, kind_of
@@ -131,6 +132,7 @@ class _Candidate:
         self.kind, self.periods = kind, periods
         rough = _linked(y, kind)
         self.centre, self.spread, varies = target_scale(rough)
+        self.log_largest = float(rough.max())  # for the kinds that take logarithms
         self.informative = varies and len(np.unique(X[:, 0])) >= 4
         if kind in ("additive", "multiplicative"):
             targets, height = (rough - self.centre) / self.spread, 1.0
@@ -159,12 +161,24 @@ class _Candidate:
         if not self.informative:
             return 0.0, model
         with warnings.catch_warnings(action="ignore"):  # the winner is fitted again, and warns
-            return fit(model, tolerance=0.1).loss, model
+            return fit_or_stop(model, tolerance=0.1).loss, model
 
     def finish(self) -> FitReport | str:
         "Fit all the points."
         self.model.set_data(self.X, self.y)
-        return fit(self.model, tolerance=0.1) if self.informative else "There was nothing to fit."
+        if not self.informative:
+            return "There was nothing to fit."
+        return fit_or_stop(self.model, tolerance=0.1)
+
+    def explodes(self) -> bool:
+        "Whether doubt about a logarithm would lift the forecast by more than the largest value."
+        if self.kind not in ("counts", "multiplicative"):
+            return False
+        span = self.X[-1] - self.X[0]
+        ahead = self.model.posterior()(self.X[-1] + torch.linspace(0, 0.25, 50)[:, None] * span)
+        log_median = (self.centre + self.spread * ahead.mean).clamp(max=self.log_largest)
+        lift = log_median.exp() * torch.expm1(self.spread**2 * ahead.variance / 2)
+        return not lift.max().log() <= self.log_largest
 
 # %% ../../nbs/api/people/06_forecaster.ipynb #d876848a
 def _pruned(best: _Candidate, X: np.ndarray, y: np.ndarray) -> _Candidate:
@@ -176,6 +190,18 @@ def _pruned(best: _Candidate, X: np.ndarray, y: np.ndarray) -> _Candidate:
         if simpler.loss - best.loss < price:
             best = simpler
     return best
+
+# %% ../../nbs/api/people/06_forecaster.ipynb #e05fca05
+def _best(
+    X: np.ndarray, y: np.ndarray, kinds: list[str], periods: dict[float, bool], prune: bool
+) -> tuple[_Candidate, FitReport | str]:
+    "The likeliest of these kinds that does not explode, fitted on all the points."
+    candidates = (_Candidate(X, y, kind, periods) for kind in kinds)
+    best = min(candidates, key=lambda candidate: candidate.loss)
+    if prune:
+        best = _pruned(best, X, y)
+    report = best.finish()
+    return _best(X, y, ["additive"], periods, prune) if best.explodes() else (best, report)
 
 # %% ../../nbs/api/people/06_forecaster.ipynb #37156eaf
 def _split_frame(columns: dict[Any, pd.Series]) -> tuple[pd.Series, pd.Series]:
@@ -257,12 +283,9 @@ class GPForecaster(SkipsGaps, RegressorMixin, Summarized):
         X, values = rows[~spikes, :2], rows[~spikes, 2]
 
         periods = _periods(self.seasons, clock, X[:, 1], values)
+        prune = _is_auto(self.seasons) and len(values) <= 1500
         with seeded(0):
-            candidates = (_Candidate(X, values, kind, periods) for kind in _kinds(values))
-            best = min(candidates, key=lambda candidate: candidate.loss)
-            if _is_auto(self.seasons) and len(values) <= 1500:
-                best = _pruned(best, X, values)
-            self.report_ = best.finish()
+            best, self.report_ = _best(X, values, _kinds(values), periods, prune)
 
         self.model_, self.kind_ = best.model, best.kind
         self.centre_, self.spread_ = best.centre, best.spread

@@ -168,6 +168,8 @@ def fit(
     else:
         low, high = prediction.interval(level)
     mean, bottom, top = (view.targets(view.pick(curve)) for curve in (prediction.mean, low, high))
+    if view.is_series and fitted.kind_ != "binary":  # with its floor, and a log-normal's mean
+        mean, (bottom, top) = fitted.predict(x), fitted.predict_interval(x, level)
     _band(ax, x, mean, bottom, top, f"{level:.0%} band")
     if samples:
         curves = view.pick(expected(function.sample((samples,))), axis=1)

@@ -211,7 +211,8 @@ def _finish_guide(
         torch.random.fork_rng([]),
         unseen(),
         within_plates([]),
-        poutine.trace(param_only=True) as tracer,
+        poutine.trace() as tracer,
+        poutine.block(expose_types=["param"]),
     ):
         guide(*args, **kwargs)
         guide.model(*args, **kwargs)
