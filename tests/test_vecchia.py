@@ -1,6 +1,7 @@
 """VecchiaGP against the exact model, and against its definition written as a loop."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import pyro.distributions as dist
 import pytest
@@ -129,3 +130,20 @@ def test_tiny_and_repeated_data(size):
     )
     with pytest.raises(ValueError, match="num_neighbors"):
         VecchiaGP(X, y, k.RBF(1), num_neighbors=0)
+
+
+def test_threads_change_neither_the_result_nor_torchs_setting():
+    X = torch.rand(2000, 3)
+    model = gp.models.VecchiaGP(X, X.sum(1).sin(), gp.kernels.Matern32(3), 0.1)
+    before, results = torch.get_num_threads(), []
+    try:
+        for threads in (1, 2):
+            torch.set_num_threads(threads)
+            loss = model._loss()
+            results.append((loss, torch.autograd.grad(loss, list(model.parameters()))))
+            with ThreadPoolExecutor(1) as pool:
+                assert torch.get_num_threads() == pool.submit(torch.get_num_threads).result()
+            assert torch.get_num_threads() == threads
+    finally:
+        torch.set_num_threads(before)
+    assert_close(*results, rtol=1e-12, atol=0)

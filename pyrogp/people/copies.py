@@ -27,9 +27,9 @@ def _chance(inputs: pd.Series, y: pd.Series, rows: pd.Series) -> float:
     return (_pairs(y) - _pairs(rows)) / max(1, apart)
 
 # %% ../../nbs/api/people/02_copies.ipynb #8f8ff095
-def _beyond_chance(agreeing: np.ndarray, chance: float) -> bool:
+def _beyond_chance(agreeing: np.ndarray, chance: float, are_many: bool) -> bool:
     "Whether repeats are copies. `agreeing` says for each repeated input if it has one target."
-    allowed = 0.5 if chance < 0.05 else 0.1 * (1 - chance)
+    allowed = 0.5 if are_many and chance < 0.05 else 0.1 * (1 - chance)
     return bool(chance ** agreeing.sum() < 0.05 and 1 - agreeing.mean() <= allowed)
 
 # %% ../../nbs/api/people/02_copies.ipynb #cee09f56
@@ -52,7 +52,7 @@ def without_copies(X: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray
 
     ranges = by_input.transform("max") - by_input.transform("min")
     agrees = (ranges <= 1e-5 * y.std()).to_numpy()  # a copy may have lost its last digits
-    if not _beyond_chance(agrees[by_input.cumcount() == 1], _chance(inputs, targets, rows)):
+    kept, agreeing = ~(is_repeat & agrees), agrees[by_input.cumcount() == 1]
+    if not _beyond_chance(agreeing, _chance(inputs, targets, rows), are_many=kept.mean() <= 0.9):
         return X, y
-    kept = ~(is_repeat & agrees)
     return X[kept], y[kept]

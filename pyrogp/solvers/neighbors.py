@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['nearest', 'earlier_neighbors', 'is_formula', 'local_matrices', 'log_factors']
 
-# %% ../../nbs/api/solvers/07_neighbors.ipynb #986fff97
+# %% ../../nbs/api/solvers/07_neighbors.ipynb #3d0e0900
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -137,6 +138,25 @@ def _accumulate(sums: Gradients, parts: Gradients, roles: str, sets: Tensor) -> 
         else:
             whole.index_add_(0, sets.flatten(), part.flatten(0, 1))
 
+# %% ../../nbs/api/solvers/07_neighbors.ipynb #15435170
+def _work_alone() -> None:
+    torch.get_num_threads()  # or torch would set up this thread later, and undo the next line
+    torch.set_num_threads(1)
+    torch.set_grad_enabled(False)
+
+
+def _side_by_side(work: Callable[[Tensor], Any], blocks: list[Tensor]) -> Iterator[Any]:
+    "The results of `work` on the blocks, in their order."
+    threads = torch.get_num_threads()
+    if threads == 1 or len(blocks) < 3 or not blocks[0].is_cpu:
+        yield from map(work, blocks)
+        return
+    try:
+        with ThreadPoolExecutor(min(threads, 4), initializer=_work_alone) as pool:
+            yield from pool.map(work, blocks)
+    finally:
+        torch.set_num_threads(threads)  # which is also what new threads start with
+
 # %% ../../nbs/api/solvers/07_neighbors.ipynb #5d79036c
 def _plain(
     gram: Gram, sets: Tensor, jitter: float, noise: Tensor, r: Tensor, *tensors: Tensor
@@ -156,20 +176,23 @@ class _Factors(torch.autograd.Function):
             tensor.new_zeros(tensor.shape) if want else None
             for tensor, want in zip(inputs, wanted, strict=True)
         ]
-        for rows in row_blocks(len(sets), sets.shape[1] ** 2, at_least=1, device=r.device):
-            block = sets[rows]
+
+        def work(block: Tensor) -> tuple[Tensor, Tensor, Gradients]:
             local = _gathered(gram, block)
             K, pullback = local.formula(*local.tensors)
             value, L, z, level = _factors(K.expand(local.shape), noise[block], r[block], jitter)
-            total += value
-            if not any(wanted):
-                continue
-            G, to_r = _factor_gradients(L, z)
-            to_noise = G.diagonal(0, -2, -1).mul_(1 + level).clone()  # jitter scales C's diagonal
-            _accumulate(sums[:2], [to_noise, to_r], "rr", block)
+            parts: Gradients = [None] * len(wanted)
+            if any(wanted):
+                G, parts[1] = _factor_gradients(L, z)
+                parts[0] = G.diagonal(0, -2, -1).mul_(1 + level).clone()  # jitter scales it
             if any(kernel_wanted):
-                to_kernel = pullback(G.sum_to_size(K.shape), kernel_wanted)
-                _accumulate(sums[2:], to_kernel, gram.roles, block)
+                parts[2:] = pullback(G.sum_to_size(K.shape), kernel_wanted)
+            return block, value, parts
+
+        cuts = row_blocks(len(sets), sets.shape[1] ** 2, at_least=1, device=r.device)
+        for block, value, parts in _side_by_side(work, [sets[rows] for rows in cuts]):
+            total += value
+            _accumulate(sums, parts, "rr" + gram.roles, block)
         ctx.sums = sums
         ctx.plain = partial(_plain, gram.on([]), sets, jitter)
         ctx.save_for_backward(*inputs)
