@@ -20,7 +20,7 @@ from ..kernels.distance import decay
 from .likelihood import Likelihood, check_whole_numbers
 from .quadrature import deviation, leading, sobol_normals
 
-# %% ../../nbs/api/likelihoods/04_classes.ipynb #509c879e
+# %% ../../nbs/api/likelihoods/04_classes.ipynb #4158f778
 _WEIGHTS, _SLOPES = np.array(
     [  # pₖ and 1/cₖ
         (0.003246343272134, 1.365340806296348),
