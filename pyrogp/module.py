@@ -9,7 +9,6 @@ __all__ = ['free_name', 'announce', 'ClosedScope', 'describe', 'Module', 'is_val
 import math
 import weakref
 from collections.abc import Callable
-from contextlib import nullcontext
 from itertools import pairwise
 from typing import Any, Self
 
@@ -25,7 +24,7 @@ from torch.distributions.constraints import Constraint
 
 from .checks import as_tensor, is_transformed
 from .streaming import FORGETFUL
-from .supplied import note_draw
+from .supplied import note_draw, site_name
 from .supports import map_tensors
 from .turns import TURN, is_handled
 
@@ -147,7 +146,7 @@ def _adopt(module: PyroModule, name: str, context: _Context) -> None:
     _note_guest(module, context)
     for key, child in module._modules.items():
         if isinstance(child, PyroModule):
-            _adopt(child, f"{name}.{key}" if name else key, context)
+            _adopt(child, site_name(module, key), context)
 
 # %% ../nbs/api/05_module.ipynb #f2d549fc
 def _host_guests_within(plain: nn.Module, context: _Context) -> None:
@@ -220,7 +219,7 @@ class Module(PyroModule):
         _adopt(self, name, context)
 
     def _full_name(self, name: str) -> str:
-        return f"{self._pyro_name}.{name}" if self._pyro_name else name
+        return site_name(self, name)
 
     def add_module(self, name: str, module: nn.Module | None) -> None:
         if isinstance(module, PyroModule):
@@ -242,9 +241,10 @@ class Module(PyroModule):
             return self._read(name, raw, None, None)
         if name in self._modules:
             return self._child(name)
-        with TURN if name in self._pyro_samples else nullcontext():
-            value = super().__getattr__(name)
-        return note_draw(self, name, value) if name in self._pyro_samples else value
+        if name in self._pyro_samples:
+            with TURN:
+                return note_draw(self, name, super().__getattr__(name))
+        return super().__getattr__(name)
 
     def _is_watched(self) -> bool:
         return bool(self._pyro_context.active) and is_handled()

@@ -61,7 +61,7 @@ def note_draw(owner: Any, name: str, value: Any) -> Any:
 # %% ../nbs/api/04_supplied.ipynb #f4030d33
 def site_name(owner: Any, name: str) -> str:
     "The name of the site for an attribute of a `PyroModule`."
-    return f"{owner._pyro_name}.{name}".lstrip(".")
+    return f"{owner._pyro_name}.{name}" if owner._pyro_name else name
 
 
 def supplied_draw(owner: Any, name: str, own: Tensor) -> Tensor | None:

@@ -26,6 +26,7 @@ from pyrogp.checks import (
     common_dtype,
     is_transformed,
     match_inputs,
+    nan_variance,
 )
 from ..conditioning import Conditional
 from ..gram import batch_dims, gram_of, variances_of
@@ -341,7 +342,7 @@ class GPModel(_Trainable):
             return
         with aside():
             variances = variances_of(kernel, X.narrow(self._axis, 0, min(8, y.shape[-1])))
-            spread = (y - y.nanmean()).square().nanmean()
+            spread = nan_variance(y)
         precision = self.jitter / 10 if self._jitters else 1e-15
         if variances.numel() and precision * variances.min() > spread > 0:
             raise NotCovarianceError(

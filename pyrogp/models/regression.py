@@ -14,7 +14,7 @@ import torch
 from pyro.nn.module import pyro_method
 from torch import Tensor
 
-from ..checks import as_dtype
+from ..checks import as_dtype, nan_variance
 from ..gram import variances_of
 from ..implicit import Implicit
 from ..likelihoods.real import align_noise, is_per_point, new_noise
@@ -117,7 +117,7 @@ class Regression(_Marginalized):
     def _plan(self) -> Plan:
         y = self._targets().detach()
         plan = self._basic_plan(y, self._noise_home())
-        spread = (y - y.nanmean()).square().nanmean()
+        spread = nan_variance(y)
         soft, hard = (1e-10, 1e-13) if y.dtype == torch.float64 else (1e-6, 1e-6)
 
         def floor() -> Tensor:

@@ -28,6 +28,7 @@ from .choosing import fit_or_stop
 from .clock import CALENDAR, Clock, future_times, read_times, usual_gap
 from .copies import without_copies
 from pyrogp.people.estimators import (
+    InUnits,
     SkipsGaps,
     Summarized,
     read_targets,
@@ -258,10 +259,8 @@ def _is_auto(seasons: Any) -> bool:
     return isinstance(seasons, str) and seasons == "auto"
 
 # %% ../../nbs/api/people/06_forecaster.ipynb #ff2165cd
-class GPForecaster(SkipsGaps, RegressorMixin, Summarized):
+class GPForecaster(InUnits, SkipsGaps, RegressorMixin, Summarized):
     "Trend and seasons of one series, and its forecast."
-
-    model_: Any
 
     def __init__(
         self,
@@ -301,22 +300,18 @@ class GPForecaster(SkipsGaps, RegressorMixin, Summarized):
         return torch.from_numpy(self.clock_.numbers(read_times(t)))
 
     def _in_units(self, values: Tensor) -> np.ndarray:
-        plain = self.centre_ + self.spread_ * values.numpy()
+        plain = super()._in_units(values)
         return np.exp(plain) if self.kind_ == "multiplicative" else plain
 
-    def _bounded(self, values: Tensor) -> np.ndarray:
+    def _observed(self, values: Tensor) -> np.ndarray:
         return self._in_units(values).clip(min=self.floor_)
 
     def _moments(self, prediction: Any) -> tuple[np.ndarray, np.ndarray]:
-        mean, std = self._bounded(prediction.mean), self.spread_ * prediction.stddev.numpy()
+        mean, std = super()._moments(prediction)
         if self.kind_ == "multiplicative":  # those of a log-normal
             mean = mean * np.exp(std**2 / 2)
             std = mean * np.sqrt(np.expm1(std**2))
         return mean, std
-
-    def _prediction(self, t: Any) -> Any:
-        inputs = self._inputs(t)  # which refuses a forecaster that is not fitted
-        return self.model_.predict(inputs)
 
     def predict(self, t: Any, return_std: bool = False) -> Any:
         "The mean of an observation at each time, and with `return_std` its standard deviation."
@@ -325,13 +320,11 @@ class GPForecaster(SkipsGaps, RegressorMixin, Summarized):
 
     def predict_interval(self, t: Any, level: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
         "The low and high ends of the central interval for an observation."
-        low, high = self._prediction(t).interval(level)
-        return self._bounded(low), self._bounded(high)
+        return self._interval(self._prediction(t), level)
 
     def sample_y(self, t: Any, n_samples: int = 1, random_state: Any = None) -> np.ndarray:
         "Joint samples of observations, with a column for each sample."
-        with seeded(self.random_state if random_state is None else random_state):
-            return self._bounded(self._prediction(t).sample((n_samples,)).T)
+        return self._samples(t, n_samples, random_state)
 
     def forecast(self, horizon: Any, level: float = 0.95) -> pd.DataFrame:
         "The `mean`, `std`, `lower` and `upper` for so many steps after the series, or a duration."
@@ -339,7 +332,7 @@ class GPForecaster(SkipsGaps, RegressorMixin, Summarized):
         times = future_times(self.clock_, self.times_, horizon)
         prediction = self._prediction(times)
         mean, std = self._moments(prediction)
-        lower, upper = map(self._bounded, prediction.interval(level))
+        lower, upper = self._interval(prediction, level)
         return pd.DataFrame({"mean": mean, "std": std, "lower": lower, "upper": upper}, times)
 
     def components(self, t: Any = None) -> pd.DataFrame:

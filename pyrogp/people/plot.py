@@ -17,7 +17,7 @@ from matplotlib.dates import ConciseDateFormatter
 from matplotlib.legend import Legend
 from torch import Tensor
 
-from .estimators import GPClassifier, GPRegressor, by_class
+from .estimators import GPClassifier, InUnits, by_class
 from .forecaster import GPForecaster
 from ..posterior.posterior import Posterior
 from ..posterior.prediction import Prediction
@@ -122,7 +122,7 @@ class _View:
 
     def targets(self, values: Tensor) -> np.ndarray:
         "Values of the target, in the user's units."
-        if isinstance(self.fitted, GPRegressor | GPForecaster):
+        if isinstance(self.fitted, InUnits):
             return self.fitted._in_units(values)
         return values.numpy(force=True)
 
@@ -163,13 +163,13 @@ def fit(
         return view.likelihood.distribution(f).mean
 
     function = posterior(X)
-    if hasattr(view.likelihood, "predictive_probs"):
-        low, high = map(expected, function.interval(level))
+    is_chance = hasattr(view.likelihood, "predictive_probs")
+    if isinstance(fitted, InUnits) and not is_chance:
+        lines = [fitted._moments(prediction)[0], *fitted._interval(prediction, level)]
     else:
-        low, high = prediction.interval(level)
-    mean, bottom, top = (view.targets(view.pick(curve)) for curve in (prediction.mean, low, high))
-    if view.is_series and fitted.kind_ != "binary":  # with its floor, and a log-normal's mean
-        mean, (bottom, top) = fitted.predict(x), fitted.predict_interval(x, level)
+        ends = map(expected, function.interval(level)) if is_chance else prediction.interval(level)
+        lines = [view.targets(view.pick(curve)) for curve in (prediction.mean, *ends)]
+    mean, bottom, top = lines
     _band(ax, x, mean, bottom, top, f"{level:.0%} band")
     if samples:
         curves = view.pick(expected(function.sample((samples,))), axis=1)

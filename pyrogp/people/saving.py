@@ -205,7 +205,8 @@ def _finish_guide(
     args: Any,
     kwargs: Any,
 ) -> None:
-    late = {path: state for path, state in states.items() if path not in dict(_modules(guide))}
+    early = dict(_modules(guide))
+    late = {path: state for path, state in states.items() if path not in early}
     with (
         torch.inference_mode(False),
         torch.random.fork_rng([]),

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..checks import check_memory, is_transformed
+from ..checks import check_memory, is_transformed, nan_variance
 from ..gram import differentiate_plainly
 from ..kernels.modes import Form, covariance
 from ..linalg import NotCovarianceError, jitter_levels
@@ -180,7 +180,7 @@ def filtered(
     "A valid forward pass, and the noise that it took."
     h, g, own = (part.numpy(force=True) for part in (form.h, form.g, noise))
     rounding = 1e-15 * np.einsum("...i,...i", h, g).max(initial=0)
-    if rounding > own.max(initial=0) and rounding > 1e-6 * (y - y.nanmean()).square().nanmean() > 0:
+    if rounding > own.max(initial=0) and rounding > 1e-6 * nan_variance(y) > 0:
         raise NotCovarianceError(
             "The kernel's variance is so large that the data are lost in its rounding: subtract "
             "an origin from X, or lower the variance."
